@@ -133,7 +133,7 @@ INDEX_PUBLIC void index_set_output(struct index *index, void *buffer, size_t siz
 /* Replace the mappings with a copy of these, which are in order of address. */
 INDEX_PUBLIC int64_t index_set_mappings(struct index *index, const struct mapping *mappings, size_t count);
 
-/* These three read only the `size` bytes of `code`, which lie at `start`. */
+/* These four read only the `size` bytes of `code`, which lie at `start`. */
 
 /* Decode the first `length` bytes linearly, skipping data. The answer is a struct listing_head and its rows. */
 INDEX_PUBLIC int64_t index_list(struct index *index, unsigned isa, const uint8_t *code, size_t size, uint64_t start,
@@ -144,6 +144,10 @@ INDEX_PUBLIC int64_t index_list(struct index *index, unsigned isa, const uint8_t
 INDEX_PUBLIC int64_t index_mentions(struct index *index, unsigned isa, const uint8_t *code, size_t size, uint64_t start,
                                     const uint64_t *addresses, size_t count, const uint64_t *origins,
                                     size_t origin_count);
+
+/* Give the start of everything that looks like a direct call or jump to a target, of any reach. */
+INDEX_PUBLIC int64_t index_branch_guesses(struct index *index, unsigned isa, const uint8_t *code, size_t size,
+                                          uint64_t start, uint64_t target);
 
 /* Give the value from each piece of code that may be loading the GOT's address. */
 INDEX_PUBLIC int64_t index_got_guesses(struct index *index, unsigned isa, const uint8_t *code, size_t size,

@@ -88,6 +88,7 @@ struct isa {
     /* Decode the first instruction, and any whose meaning depends on it. Return how many, or 0 if any is unknown. */
     size_t (*decode)(struct decoder *, struct code, struct decoded group[MOST_IN_GROUP]);
     void (*give_mentions)(struct index *, const struct isa *, struct code, const struct wanted *);
+    void (*give_branches)(struct index *, struct code, uint64_t target); /* as `index_branch_guesses` does */
 
     /* These may be NULL. */
     void (*scan)(struct index *, struct code); /* calls note_far_branch and note_table for whatever looks like one */

@@ -1,4 +1,4 @@
-/* Searches undecoded code for the places that may form an address. */
+/* Searches undecoded code for the places that may form an address, or branch to one. */
 #include "internal.h"
 
 bool is_near(struct near near, uint64_t address)
@@ -34,6 +34,14 @@ int64_t index_mentions(struct index *index, unsigned isa, const uint8_t *code, s
     struct wanted wanted = {addresses, origins, count, origin_count};
     if (isa < isa_count)
         isas[isa]->give_mentions(index, isas[isa], (struct code){code, size, start}, &wanted);
+    return finish_answer(index);
+}
+
+int64_t index_branch_guesses(struct index *index, unsigned isa, const uint8_t *code, size_t size, uint64_t start,
+                             uint64_t target)
+{
+    if (isa < isa_count)
+        isas[isa]->give_branches(index, (struct code){code, size, start}, target);
     return finish_answer(index);
 }
 

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from markpatch.arch.decoder import Decoder, Disassembled
     from markpatch.arch.encoder import Encoder
     from markpatch.arch.neutral import Instruction
+    from markpatch.arch.scratch import ScratchRegisters
     from markpatch.arch.stubs import ProbeStubs
     from markpatch.arch.syntax import Syntax
+    from markpatch.arch.wrapping import WrapperCode
 
 T = TypeVar("T")
 
@@ -59,6 +61,8 @@ DECODERS: _Registry[Decoder] = _Registry("decoder", "DECODERS")
 ENCODERS: _Registry[Encoder] = _Registry("encoder", "ENCODERS")
 STUBS: _Registry[ProbeStubs] = _Registry("stubs", "STUBS")
 CALL_SITES: _Registry[CallSites] = _Registry("call_sites", "CALL_SITES")
+WRAPPER_CODE: _Registry[WrapperCode] = _Registry("wrapping", "WRAPPER_CODE")
+SCRATCH: _Registry[ScratchRegisters] = _Registry("scratch", "SCRATCH")
 _SYNTAXES: _Registry[Syntax] = _Registry("syntax", "SYNTAXES")
 
 

@@ -135,6 +135,10 @@ class Encoder(abc.ABC):
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
         """Return a jump, for address `at`, to the target of a call."""
 
+    def moved_indirect_call(self, call: Instruction, at: int) -> bytes:
+        """Return a copy of an indirect call for address `at`. Its return address is then after the copy."""
+        return call.code
+
     def hide_return_address(self) -> bytes:
         """Return code that undoes the call to the copy, so that the instructions before the call run as they did."""
         return b""

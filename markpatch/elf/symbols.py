@@ -208,6 +208,10 @@ class SymbolTable:
                 return function
         return None
 
+    def aliases_at(self, address: int) -> list[FunctionSymbol]:
+        """Return the symbols of the function that starts at an address, or the first few if it has very many."""
+        return [each for each in map(self._function, self._nearest_functions(address)) if each.start == address]
+
     def last_function_start(self, address: int) -> int | None:
         """Return the nearest start of a function with a size, at or before an address."""
         return next((self._function(index).start for index in self._nearest_functions(address)), None)

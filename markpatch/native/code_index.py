@@ -50,6 +50,7 @@ _PARAMETERS: dict[str, tuple[type, ...]] = {  # of the functions that give an an
     "index_set_mappings": _ARRAY,
     "index_list": (*_CODE, c_uint64),
     "index_mentions": (*_CODE, *_ARRAY, *_ARRAY),
+    "index_branch_guesses": (*_CODE, c_uint64),
     "index_got_guesses": _CODE,
     "index_describe": (c_char_p, *_ARRAY, *_ARRAY),
     "index_targets": (c_uint, c_uint64, *_ARRAY),
@@ -203,6 +204,10 @@ class CodeIndex:
         """
         wanted = *_array(sorted(address & _WORD_MASK for address in addresses)), *_array(origins)
         return self.addresses("index_mentions", isa, block.code, len(block.code), block.start, *wanted)
+
+    def branch_guesses(self, isa: IsaName, block: Block, target: int) -> list[int]:
+        """Return the start of everything in a block that looks like a direct call or jump to an address."""
+        return self.addresses("index_branch_guesses", isa, block.code, len(block.code), block.start, target)
 
     def got_guesses(self, isa: IsaName, block: Block) -> list[int]:
         """Return the value from each piece of code in a block that may be loading the GOT's address."""

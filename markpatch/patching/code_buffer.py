@@ -24,11 +24,11 @@ class CodeBuffer:
 
     def __init__(self, space: CodeSpace, isa: IsaName, load_bias: int | None) -> None:
         self.space, self.encoder, self._load_bias = space, ENCODERS[isa], load_bias
-        self._base = space.next_address(ALIGNMENT)
+        self.base = space.next_address(ALIGNMENT)
         self._code = bytearray()
         self._series: dict[tuple[IsaName, int, tuple[_Row, ...]], FrameSeries] = {}  # by the form of the code
         # Of the trampoline that is being written:
-        self.start = self.end = self._base  # `end` is the address of the next instruction
+        self.start = self.end = self.base  # `end` is the address of the next instruction
         self._origin = 0
         self._rows: list[_Row] = []
 
@@ -97,7 +97,7 @@ class CodeBuffer:
 
     def rewrite(self, address: int, code: bytes) -> None:
         """Overwrite an instruction with one of the same size."""
-        offset = address - self._base
+        offset = address - self.base
         self._code[offset : offset + len(code)] = code
 
 

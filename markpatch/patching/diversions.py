@@ -34,7 +34,7 @@ class Trampoline:
     isa: IsaName
     start: int
     size: int
-    entry: int  # where its site leads: to its start, or to code that first looks for a stack mark
+    entry: int  # where its site leads: its start, a test for a stack mark, or where its first payload jumps to
 
 
 class SiteDiverter:

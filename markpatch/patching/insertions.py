@@ -39,7 +39,7 @@ class PatchPoint(NamedTuple):
     timing: Timing = Timing.BEFORE
     isa: IsaName | None = None  # given only if an instruction is sure to start at the address
     leeway: Leeway = Leeway.NONE
-    skipped_by: tuple[int, ...] = ()  # jumps to the address that must not run the payload; for running code only
+    skipped_by: tuple[int, ...] = ()  # jumps to the address that must not run the payload
 
 
 @dataclass(slots=True)
@@ -61,6 +61,8 @@ class Payload:
     may_call = False  # it may make calls, which overwrite the link register
     fits_in_it_block = True  # it may be put at an instruction that has its condition from an IT block
     branch_targets: frozenset[int] = frozenset()  # addresses in the program to which it branches
+    leaves = False  # its code starts with a jump that does not come back, so its site may not become a call
+    destination: int | None = None  # where that jump leads; a site that starts with the payload jumps straight there
 
     def code(self, context: CodeContext) -> Code:
         """Return the code that goes into the trampoline. Raises CannotEncodeError.

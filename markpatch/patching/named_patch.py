@@ -22,7 +22,7 @@ from markpatch.patching.earlier_patches import EarlierPatches, branch_targets_of
 from markpatch.patching.insertions import Insertion
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.rewrites import Rewrites
-from markpatch.patching.places import Spot, find_place
+from markpatch.patching.places import Spot, definitions, find_place
 from markpatch.patching.planner import Plan, plan_all
 from markpatch.patching.site_finder import RunningCode
 from markpatch.patching.steps import Step
@@ -31,7 +31,10 @@ from markpatch.patching.trampolines import AppliedPlan, apply_plan
 from markpatch.progress import tracked
 
 if TYPE_CHECKING:
+    from markpatch.patching.fixes.reading import Fixes
     from markpatch.patching.fixes.space import ImportFinder, LinkNeeds, LinkSpace
+    from markpatch.patching.linked_fixes import LinkedFixes
+    from markpatch.patching.wrappers.wrapper_set import PlacedWrapper
 
 PatchAtPlace = Replace | Insert | Bytes
 
@@ -57,6 +60,7 @@ class BuiltPatch(NamedTuple):
     notices: list[str]
     branch_targets: frozenset[int]  # where its code, or the code that it replaces, leads in the file's own
     off_switches: Mapping[int, bytes] | None = None  # what `revert` writes over its added code, by address
+    wrappers: Sequence["PlacedWrapper"] = ()
 
 
 class PatchTarget(abc.ABC):
@@ -71,6 +75,20 @@ class PatchTarget(abc.ABC):
     def find(self, place: str | int, may_be_data: bool = False) -> Spot:
         """Return the one address that a PLACE stands for. Raises RefusedError."""
         return find_place(self.name, self.files(), place, may_be_data)
+
+    def file_for_fixes(self, wrapped: Sequence[str], defines: Mapping[str, str | int]) -> ElfFile:
+        """Return the file that is to hold the fixes which wrap some functions. Raises RefusedError.
+
+        That is the first file if it defines or imports one of them. Otherwise it is the first that defines one, and
+        failing that the first that imports one.
+        """
+        files = self.files()
+        if len(files) > 1 and (places := [defines[name] for name in wrapped if name in defines]):
+            return self.find(places[0]).elf
+        if len(files) == 1 or files[0].imports(*wrapped):
+            return files[0]
+        defining = (elf for elf in files if any(definitions(elf, name) for name in wrapped))
+        return next(defining, None) or next((elf for elf in files if elf.imports(*wrapped)), files[0])
 
     def image_of(self, elf: ElfFile) -> Image:
         """Return what will be changed for one of the files: the file itself, or the module that a process has of it."""
@@ -115,6 +133,18 @@ def build_patch(request: PatchRequest, target: PatchTarget) -> list[BuiltPatch]:
                 builders[elf].add(address, wanted)
             except RefusedError as error:
                 refusals += error.lines()
+        if request.fixes:
+            from markpatch.patching.linked_fixes import read_for_target
+
+            try:
+                elf, fixes = read_for_target(request, target, list(builders))
+                if elf not in builders:
+                    builders[elf] = _PartBuilder(elf, target, assembler)
+                builders[elf].add_fixes(fixes, request)
+            except RefusedError as error:
+                refusals += error.lines()
+        elif request.defines:
+            refusals.append(f"{target.name}: --define is for the names of a FIX, and none was given")
     if refusals:
         raise RefusedError(*dict.fromkeys(refusals))
     return [builder.build() for builder in builders.values()]
@@ -135,7 +165,9 @@ class _PartBuilder:
 
     def __init__(self, elf: ElfFile, target: PatchTarget, assembler: Assembler) -> None:
         self._elf, self._target = elf, target
-        self._code_map = CodeMap(elf, find_markers(elf))
+        self._markers = find_markers(elf)
+        self._code_map = CodeMap(elf, self._markers)
+        self._fixes: LinkedFixes | None = None
         self._rewrites = Rewrites(self._code_map, assembler, target.image_of(elf))
         self._places: list[str] = []
         self._earlier = EarlierPatches(target.earlier_patches(elf), self._code_map)
@@ -145,23 +177,33 @@ class _PartBuilder:
         self._rewrites.add(address, patch)
         self._places.append(place_text(patch.place))
 
+    def add_fixes(self, fixes: "Fixes", request: PatchRequest) -> None:
+        """Check and add the fixes of a request, with their wrappers. Raises RefusedError."""
+        from markpatch.patching.linked_fixes import LinkedFixes
+
+        self._fixes = LinkedFixes(fixes, request, self._target, self._code_map, self._markers)
+        self._places[:0] = self._fixes.places
+
     def build(self) -> BuiltPatch:
         """Plan all that has been added, and write its trampolines. Raises RefusedError."""
-        elf = self._elf
+        elf, fixes = self._elf, self._fixes
         insertions = self._rewrites.insertions()
         own_targets = self._rewrites.branch_targets_of_bytes.union(
             *(each.payload.branch_targets for each in insertions)
         )
         try:
-            plan = self._plan(insertions)
+            plan = self._plan(fixes.with_insertions(insertions) if fixes else insertions)
+            if fixes:
+                fixes.place()
             applied = apply_plan(plan, functools.partial(self._target.code_space, elf))
+            steps = applied.steps + (fixes.finish(applied) if fixes else [])
         except CannotEncodeError as why:
             raise RefusedError(f"{elf.path}: the patches cannot be joined to the file's code: {why}") from None
-        steps = applied.steps
         steps += self._rewrites.overwriting_steps(steps)
         self._earlier.check_apart(steps)
         targets = branch_targets_of(plan, steps) | own_targets
-        return BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, [], targets)
+        built = BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, [], targets)
+        return built._replace(notices=fixes.notices, wrappers=fixes.wrappers) if fixes else built
 
     def _plan(self, insertions: Sequence[Insertion]) -> Plan:
         """Return the plan for some insertions. Raises RefusedError unless all of them fit."""

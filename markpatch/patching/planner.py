@@ -45,6 +45,7 @@ class Plan:
     refusals: dict[Group, Refusal]
     relied_on: list[range]  # the spans of running code that must be as in the file for the plan to hold
     is_running: bool  # whether the code may be running as it is changed
+    has_shadow_stack: bool = False  # if so, a site that emulates its call makes a real one from its trampoline
 
     def holds_in(self, running: RunningCode) -> bool:
         """Return whether all the code that the planner has looked at is as in the file, in some process."""
@@ -85,7 +86,7 @@ def plan_what_fits(code_map: CodeMap, insertions: Sequence[Insertion], running: 
 
 
 @functools.cache
-def _need_of(isa: IsaName | None, timing: Timing, reads_link: bool, is_function: bool) -> Need:
+def _need_of(isa: IsaName | None, timing: Timing, reads_link: bool, leaves: bool, is_function: bool) -> Need:
     """Return what one insertion needs of the site that displaces its instruction."""
     return Need(
         isa=isa,
@@ -93,6 +94,7 @@ def _need_of(isa: IsaName | None, timing: Timing, reads_link: bool, is_function:
         reads_locals=not is_function,
         is_replaced=timing is Timing.INSTEAD,
         has_own_copy=timing in (Timing.INSTEAD, Timing.IF_TAKEN),
+        leaves=leaves,
     )
 
 
@@ -126,8 +128,8 @@ class _Planner:
                 self._anchors[insertion] = insertion.point
                 del fitting[insertion]
         anchors = {insertion: anchor for insertion in self._insertions if (anchor := self._anchors.get(insertion))}
-        relied_on = self._finder.relied_on
-        return Plan(self._code_map, self._claims, anchors, fitting, self._refusals, relied_on, self._is_running)
+        surroundings = self._finder.relied_on, self._is_running, self._finder.has_shadow_stack
+        return Plan(self._code_map, self._claims, anchors, fitting, self._refusals, *surroundings)
 
     def _announce(self, insertion: Insertion) -> None:
         """Tell the finder of an insertion before any site is chosen, so that no other site gets in its way."""
@@ -145,8 +147,8 @@ class _Planner:
 
     def _note_need(self, address: int, insertion: Insertion) -> None:
         """Add what a payload needs to what the finder knows of the instruction at an address."""
-        point, needs = insertion.point, self._finder.needs
-        need = _need_of(point.isa, point.timing, insertion.payload.reads_link, insertion.group.is_function)
+        point, payload, needs = insertion.point, insertion.payload, self._finder.needs
+        need = _need_of(point.isa, point.timing, payload.reads_link, payload.leaves, insertion.group.is_function)
         if address in needs:
             need = Need._make(earlier or later for earlier, later in zip(needs[address], need, strict=True))
         needs[address] = need

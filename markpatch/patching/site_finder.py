@@ -40,6 +40,7 @@ class Need(NamedTuple):
     reads_locals: bool = False  # a payload may read what the function keeps below the stack pointer
     is_replaced: bool = False  # the instruction is not going to run, so it need not be one that can move
     has_own_copy: bool = False  # a payload takes its place or runs on its way, so it is no jump that can be redirected
+    leaves: bool = False  # a payload jumps away, and would never return from a call of the trampoline
 
 
 class _OrdinaryCode(NamedTuple):
@@ -69,6 +70,11 @@ class SiteFinder:
         self.fixed = set(code_map.marker_sites)  # instructions that must stay where they are
         self.new_branch_targets: set[int] = set()  # where the payloads branch to
         self.reserved: set[int] = set()  # where later sites will want their jumps, which so get no relay
+
+    @property
+    def has_shadow_stack(self) -> bool:
+        """Whether the code may run with a shadow stack, which checks each return against its call."""
+        return self._elf.allows_shadow_stack or bool(self.running and self.running.has_shadow_stack)
 
     def need_at(self, address: int) -> Need:
         """Return what the payloads at an instruction need, which is nothing if it has none."""
@@ -336,6 +342,8 @@ class SiteFinder:
         elif instruction.transfer is Transfer.CALL:
             if instruction is not displaced[-1] or jump_size != encoder.jump_size:
                 raise CannotEncodeError("moving it would change its return address")
+            if any(self.need_at(other.address).leaves for other in displaced):
+                raise CannotEncodeError("the call to its copy would never return")
             if any(self.need_at(other.address).reads_link for other in displaced):
                 raise CannotEncodeError("the call to its copy would change an operand of the probe")
             encoder.check_movable_call(displaced, self._elf.needs_landing_pads)

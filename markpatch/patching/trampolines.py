@@ -80,7 +80,7 @@ class _TrampolineWriter:
         self, plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int], plain: PlainSites
     ) -> None:
         self._elf, self._claims, self._plain = plan.code_map.elf, plan.claims, plain
-        self._find_space, self._bodies = find_space, bodies
+        self._find_space, self._bodies, self._has_shadow_stack = find_space, bodies, plan.has_shadow_stack
         # The payloads with each timing, by the address of their instruction:
         payloads: dict[Timing, dict[int, list[Payload]]] = {timing: defaultdict(list) for timing in Timing}
         self._before, self._just_before = payloads[Timing.BEFORE], payloads[Timing.JUST_BEFORE]
@@ -142,7 +142,9 @@ class _TrampolineWriter:
         if (buffer := self._buffers.get(space)) is None:
             buffer = self._buffers[space] = CodeBuffer(space, isa, space.load_bias(self._elf))
         buffer.begin(isa, start)
-        if site.emulates_call:
+        if site.emulates_call and self._has_shadow_stack:
+            self._write_moved_call(buffer, site)
+        elif site.emulates_call:
             self._write_emulated_call(buffer, site)
         elif site.calls_trampoline:
             self._write_call_site(buffer, site)
@@ -150,7 +152,9 @@ class _TrampolineWriter:
             self._write_site(buffer, site)
         buffer.finish()
         subject = self._own_subject(site) or self._donor_subjects.get(start, _REDIRECTED)
-        self.written[start] = Trampoline(subject, isa, buffer.start, buffer.end - buffer.start, buffer.start)
+        first = self._before.get(start)
+        entry = first[0].destination if first and first[0].destination is not None else buffer.start
+        self.written[start] = Trampoline(subject, isa, buffer.start, buffer.end - buffer.start, entry)
 
     def flush(self) -> None:
         """Give the code spaces all the trampolines, with their unwind rules and their symbols."""
@@ -225,6 +229,18 @@ class _TrampolineWriter:
         pushed = encoder.isa.pointer_size if encoder.isa.pushes_return_address else 0
         buffer.append(buffer.space.take(call_as_jump(self._elf, call, buffer.end)), call.address, pushed)
         buffer.append_call(call.end, call.address)
+
+    def _write_moved_call(self, buffer: CodeBuffer, site: PatchSite) -> None:
+        """Write a site that ends in a call as code that makes a real call, which a shadow stack allows."""
+        call = site.instructions[-1]
+        for instruction in site.instructions[:-1]:
+            self._write_instruction(buffer, instruction, 0)
+        self._write_payloads_before(buffer, call.address, 0)
+        if isinstance(call.target, int):
+            buffer.append_call(call.target, call.address)
+        else:
+            buffer.append(buffer.encoder.moved_indirect_call(call, buffer.end), call.address, 0)
+        buffer.append_jump(call.end, call.end)
 
     def _write_call_site(self, buffer: CodeBuffer, site: PatchSite) -> None:
         """Write a site that ends in a call, which must leave the return address that it always did.

@@ -23,6 +23,8 @@ ON_DEMAND = (
     *("markpatch.analysis.earlier_probe", "markpatch.analysis.stripped_code", "markpatch.arch.arm.linking"),
     *("markpatch.targets.process.plain_libraries", "markpatch.targets.process.rebuilt_files"),
     "markpatch.targets.process.live_patches",
+    *("markpatch.patching.linked_fixes", "markpatch.patching.wrappers"),
+    *("markpatch.analysis.reliance", "markpatch.analysis.register_flow"),
     *("markpatch.patching.fixes", "markpatch.targets.file.imports"),
     *("markpatch.targets.unwind.index", "markpatch.demangling", "markpatch.probes.namesakes"),
     *(

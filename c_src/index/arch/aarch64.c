@@ -79,6 +79,23 @@ static void give_mentions(struct index *index, const struct isa *isa, struct cod
     give_pages(index, code, (struct near){wanted, ANCHOR_REACH + PAGE, FIELD_REACH});
 }
 
+static void give_branches(struct index *index, struct code code, uint64_t target)
+{
+    for (size_t at = -code.address % SIZE; at + SIZE <= code.size; at += SIZE) {
+        uint64_t word = read_unsigned(code.bytes + at, SIZE), distance;
+        if ((word & 0x7c000000) == 0x14000000) /* b, bl */
+            distance = sign_extended(word, 26);
+        else if (word >> 24 == 0x54 || (word & 0x7e000000) == 0x34000000) /* b.cond, cbz, cbnz */
+            distance = sign_extended(word >> 5, 19);
+        else if ((word & 0x7e000000) == 0x36000000) /* tbz, tbnz */
+            distance = sign_extended(word >> 5, 14);
+        else
+            continue;
+        if (code.address + at + SIZE * distance == target)
+            give(index, code.address + at);
+    }
+}
+
 const struct isa aarch64_isa = {
     .name = "aarch64",
     .family = CS_ARCH_ARM64,
@@ -87,4 +104,5 @@ const struct isa aarch64_isa = {
     .address_mask = UINT64_MAX,
     .decode = decode,
     .give_mentions = give_mentions,
+    .give_branches = give_branches,
 };

@@ -143,6 +143,15 @@ static void give_mentions(struct index *index, const struct isa *isa, struct cod
 
 /* Without V8, capstone does not know `dmb ishld`, `lda` or `stl`. */
 
+static void give_arm_branches(struct index *index, struct code code, uint64_t target)
+{
+    for (size_t at = -code.address % 4; at + 4 <= code.size; at += 4) {
+        uint64_t word = read_unsigned(code.bytes + at, 4), half = word >> 28 == 15 ? word >> 23 & 2 : 0; /* of a blx */
+        if ((word >> 25 & 7) == 5 && code.address + at + 8 + 4 * sign_extended(word, 24) + half == target)
+            give(index, code.address + at);
+    }
+}
+
 const struct isa arm_isa = {
     .name = "arm",
     .family = CS_ARCH_ARM,
@@ -151,6 +160,7 @@ const struct isa arm_isa = {
     .address_mask = UINT32_MAX,
     .decode = decode_arm,
     .give_mentions = give_mentions,
+    .give_branches = give_arm_branches,
 };
 
 const struct isa thumb_isa = {
@@ -162,6 +172,7 @@ const struct isa thumb_isa = {
     .address_mask = UINT32_MAX,
     .decode = decode_thumb,
     .give_mentions = give_mentions,
+    .give_branches = give_thumb_branches,
     .scan = scan_wide_branches,
     .raw_scan = &thumb_raw_scan,
 };

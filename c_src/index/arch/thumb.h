@@ -14,6 +14,9 @@ static inline bool is_it(unsigned half) { return half >> 8 == 0xbf && half & 15;
 /* Note everything in a block that could be a b.w, a bl or a blx. */
 void scan_wide_branches(struct index *index, struct code block);
 
+/* Give the start of everything in a block that could be a branch of any width to a target. */
+void give_thumb_branches(struct index *index, struct code block, uint64_t target);
+
 extern const struct raw_scan thumb_raw_scan;
 
 #endif

@@ -246,6 +246,17 @@ static bool short_branch_distance(unsigned half, uint64_t *distance)
     return true;
 }
 
+void give_thumb_branches(struct index *index, struct code block, uint64_t target)
+{
+    for (size_t offset = block.address & 1; offset + 2 <= block.size; offset += 2) {
+        struct candidate bytes = candidate_at(block, offset);
+        uint64_t distance;
+        if (is_wide_branch(bytes) ? wide_branch_target(bytes) == target
+                                  : short_branch_distance(bytes.first, &distance) && bytes.at + 4 + distance == target)
+            give(index, bytes.at);
+    }
+}
+
 static void give_short_targets(struct index *index, struct address_range range)
 {
     uint64_t distance, end = address_before(address_after(range.end, SHORT_REACH + 1), 1);

@@ -286,6 +286,25 @@ static void give_mentions(struct index *index, const struct isa *isa, struct cod
     give_fields(index, isa, code, near, NULL);
 }
 
+static void give_branches(struct index *index, struct code code, uint64_t target)
+{
+    for (size_t at = 0; at + 5 <= code.size; at++) {
+        if (read_unsigned(code.bytes + at + 1, 4) != (uint32_t)(target - code.address - at - 5))
+            continue;
+        if ((code.bytes[at] & 0xfe) == 0xe8)
+            give(index, code.address + at);
+        else if (at && code.bytes[at - 1] == 0x0f && code.bytes[at] >> 4 == 8)
+            give(index, code.address + at - 1);
+    }
+    for (uint64_t at = address_before(address_before(target, 129), code.address); at < code.size; at++) {
+        if (at + 2 > code.size || code.address + at > address_after(target, 126))
+            break;
+        bool is_short_jump = code.bytes[at] == 0xeb || code.bytes[at] >> 4 == 7;
+        if (is_short_jump && code.address + at + 2 + sign_extended(code.bytes[at + 1], 8) == target)
+            give(index, code.address + at);
+    }
+}
+
 /* Give the result of each call that is followed by an optional `pop`, and by an `add` of a constant to a register. */
 static void give_got_guesses(struct index *index, struct code code)
 {
@@ -310,6 +329,7 @@ const struct isa x86_64_isa = {
     .address_mask = UINT64_MAX,
     .decode = decode,
     .give_mentions = give_mentions,
+    .give_branches = give_branches,
     .scan = scan_x86_64,
 };
 
@@ -323,6 +343,7 @@ const struct isa i386_isa = {
     .address_mask = UINT32_MAX,
     .decode = decode,
     .give_mentions = give_mentions,
+    .give_branches = give_branches,
     .scan = scan_i386,
     .give_got_guesses = give_got_guesses,
 };

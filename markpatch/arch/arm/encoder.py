@@ -54,7 +54,7 @@ class ArmEncoder(Encoder):
     pc_bias: int  # how far ahead of an instruction the pc reads
 
     @abc.abstractmethod
-    def _unless(self, condition: str, size: int) -> bytes:
+    def unless(self, condition: str, size: int) -> bytes:
         """Return a branch over the next `size` bytes, which is taken if a condition fails."""
 
     @abc.abstractmethod
@@ -78,7 +78,7 @@ class ArmEncoder(Encoder):
         """Rewrite an instruction that reads the pc so that it reads the spare register instead."""
 
     @abc.abstractmethod
-    def _branch_to(self, register: int) -> bytes:
+    def branch_to(self, register: int) -> bytes:
         """Return a `bx` to a register."""
 
     def restore_return_address(self, call: Instruction, at: int) -> bytes:
@@ -106,10 +106,10 @@ class ArmEncoder(Encoder):
         if reads_pc and instruction.transfer is not Transfer.NEXT:
             raise CannotEncodeError("it jumps relative to the program counter")
         condition = instruction.condition_name
-        start = at + (len(self._unless(condition, 4)) if condition else 0)
+        start = at + (len(self.unless(condition, 4)) if condition else 0)
         target = instruction.target
         body = self.jump(start, target) if isinstance(target, int) else self._with_old_pc(instruction, start)
-        return (self._unless(condition, len(body)) if condition else b"") + body
+        return (self.unless(condition, len(body)) if condition else b"") + body
 
     def _with_old_pc(self, instruction: Instruction, at: int) -> bytes:
         """Relocate an instruction that reads the pc, by saving a spare register and loading the old pc into that."""
@@ -129,9 +129,9 @@ class ArmEncoder(Encoder):
 
     def call_as_jump(self, call: Instruction, at: int) -> bytes:
         if not isinstance(call.target, int):
-            return self._branch_to(CORE_NUMBERS[call.operands])
+            return self.branch_to(CORE_NUMBERS[call.operands])
         if call.mnemonic == "blx":  # any call may lose ip to a linker's veneer
-            return self.address_into(_IP, at, call.target | (self.isa.mode_bit ^ 1)) + self._branch_to(_IP)
+            return self.address_into(_IP, at, call.target | (self.isa.mode_bit ^ 1)) + self.branch_to(_IP)
         return self.jump(at, call.target)
 
 
@@ -152,7 +152,7 @@ class _A32Encoder(ArmEncoder):
     def is_long_jump(self, code: bytes) -> bool:
         return len(code) == 4 and code[3] == self.fixed("b #8")[3]
 
-    def _unless(self, condition: str, size: int) -> bytes:
+    def unless(self, condition: str, size: int) -> bytes:
         return struct.pack("<I", (CONDITIONS.index(condition) ^ 1) << 28 | 0x0A000000 | (size - 4) // 4)
 
     def _half_fields(self, register: int, half: int) -> int:
@@ -181,7 +181,7 @@ class _A32Encoder(ArmEncoder):
                 return _Rebased(code, instruction.address + self.pc_bias)
         raise CannotEncodeError(f"`{text}` cannot be encoded")
 
-    def _branch_to(self, register: int) -> bytes:
+    def branch_to(self, register: int) -> bytes:
         return self.with_operand_bits("bx r0", register, f"bx {_NAMES[register]}")
 
 
@@ -223,7 +223,7 @@ class _ThumbEncoder(ArmEncoder):
             return super().retarget(branch, target)
         return self.jump(branch.address, target)
 
-    def _unless(self, condition: str, size: int) -> bytes:
+    def unless(self, condition: str, size: int) -> bytes:
         return struct.pack("<H", 0xD000 | (CONDITIONS.index(condition) ^ 1) << 8 | (size - 2) // 2)
 
     def _half_fields(self, register: int, half: int) -> int:
@@ -267,7 +267,7 @@ class _ThumbEncoder(ArmEncoder):
             load = self.reading_as(bytes([code[0] & 0x70 | 0x80 | spare, code[1], 0, code[3] & 0xF0]), text)
         return _Rebased(load, (old_pc & ~3) + offset)
 
-    def _branch_to(self, register: int) -> bytes:
+    def branch_to(self, register: int) -> bytes:
         return self.with_operand_bits("bx r0", register << 3, f"bx {_NAMES[register]}")
 
     def copy(self, instruction: Instruction) -> bytes:

@@ -137,6 +137,9 @@ class X86Encoder(Encoder):
         code[form.end() - 1] ^= 0x30  # the opcode's extension, from 2 to 4
         return self._rebased(self.decoder.lift(bytes(code), call.address)[0], at)
 
+    def moved_indirect_call(self, call: Instruction, at: int) -> bytes:
+        return self._rebased(call, at)
+
     def jump_on_call_flag(self, source: int, target: int) -> bytes:
         return self._conditional_jump(3, source, target)  # jnc
 

@@ -49,7 +49,7 @@ class SiteSearch:
         """Claim the first site around an instruction that can be made to work, or raise CannotPatchError."""
         function, own_code, index = self._finder.locate_movable(address)
         code, encoder = with_gap_after(self._code_map.elf, own_code), ENCODERS[function.isa]
-        for means in self._means(function, depth):
+        for means in self._means(function, depth, self._finder.need_at(address).leaves):
             for jump_size in filter(None, (encoder.jump_size, encoder.short_jump_size)):
                 for indexes in runs_around(code, index, jump_size):
                     run = Run(function, code, with_whole_sites(self._claims, code, indexes))
@@ -62,13 +62,14 @@ class SiteSearch:
                         return
         raise CannotPatchError(f"no patch site can be made at {address:#x}")
 
-    def _means(self, function: Function, depth: int) -> Iterator[_Means]:
-        """Yield what a site in a function may resort to, mildest first."""
+    def _means(self, function: Function, depth: int, may_move_call: bool = False) -> Iterator[_Means]:
+        """Yield what a site in a function may resort to, mildest first.
+
+        With `may_move_call`, a displaced call may get a return address in the trampoline if there is no other way.
+        """
         can_redirect = depth < _DEEPEST and self._code_map.program.can_sweep(function.isa)
         # An emulated call would leave no entry on a shadow stack, and the callee's return would then fault.
-        running = self._finder.running
-        has_shadow_stack = self._code_map.elf.allows_shadow_stack or (running and running.has_shadow_stack)
-        for emulates_call in (False,) if has_shadow_stack else (False, True):
+        for emulates_call in (False,) if self._finder.has_shadow_stack and not may_move_call else (False, True):
             for redirects in (False, True) if can_redirect else (False,):
                 yield _Means(redirects, emulates_call)
 

@@ -47,6 +47,11 @@ def parameter_kinds(function: Entry, convention: CallingConvention) -> list[Argu
     return kinds
 
 
+def result_kind(function: Entry, convention: CallingConvention) -> ArgumentKind | None:
+    """Return how the result of a function would be passed as an argument, if it has one and that is known."""
+    return _kind_of(Type(function.reference(At.TYPE), convention.pointer_size), function, convention)
+
+
 def result_storage(function: Entry, result: Type, stubs: ProbeStubs, machine: Machine) -> Storage:
     """Return where a function's result is as it returns."""
     convention, numbers = stubs.convention, {name: number for number, name in stubs.dwarf_registers.items()}

@@ -1,0 +1,10 @@
+"""Makes `__wrap_F` take the calls of F, and `__real_F` call the original (docs/wrappers.md).
+
+wrapper_set.py   holds the wrappers of one patch, and takes them through the steps below
+targets.py       finds each F: a function of the file, or an import
+entries.py       diverts a function's entry, and finds `__real_F` in its trampoline
+imports.py       diverts the file's own uses of an import
+routes.py        decides which calls need a thunk, since their callers rely on what F leaves alone
+conventions.py   recognises a function whose compiler has changed how it is called
+prototypes.py    reads from debug information where the arguments and the result are
+"""

@@ -1,0 +1,151 @@
+"""Recognises a function whose compiler, knowing all of its callers, has changed how it is called.
+
+gcc gives such a function a new name if it drops an argument or the result. clang does not. And where the standard
+convention has all arguments on the stack, both pass the first ones in registers, which thunks can make up for.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+from markpatch.analysis.callers import DirectCall, UnknownCallersError
+from markpatch.analysis.register_flow import Provenance
+from markpatch.arch.calling_convention import ArgumentKind
+from markpatch.arch.code import WRAPPER_CODE
+from markpatch.arch.scratch import NO_REGISTERS, Registers
+from markpatch.arch.wrapping import PrivateConvention, Thunk
+from markpatch.classes import NamedTuple
+from markpatch.patching.wrappers.pairs import WrapperPair
+
+_PRIVATE = "its compiler passes its arguments in registers, as only this file calls it"
+
+
+class Adaptation(NamedTuple):
+    """The thunks between a private convention and the standard one, which the wrapper has."""
+
+    to_wrapper: Thunk
+    to_original: Thunk
+
+
+def _direct_calls(pair: WrapperPair) -> list[DirectCall]:
+    """Return the direct calls and tail calls of the original itself, as far as they can be found."""
+    with contextlib.suppress(UnknownCallersError):
+        branches = pair.reliance.callers.branches_to(pair.original)
+        return [DirectCall(*branch, pair.original) for branch in branches if branch[0].address not in pair.function]
+    return []
+
+
+def _origins(pair: WrapperPair, calls: Sequence[DirectCall], register: str) -> list[set[Provenance]]:
+    return [pair.reliance.flow.origins(call.caller, call.instruction, register) for call in calls]
+
+
+def check_nothing_dropped(pair: WrapperPair) -> None:
+    """Raise RefusedError if clang seems to have dropped one of the original's arguments, or its result."""
+    if not pair.may_be_by_clang or not pair.prototype or not (calls := _direct_calls(pair)):
+        return
+    flow, registers = pair.reliance.flow, pair.prototype.argument_registers
+    uses = flow.uses_from(*pair.original, registers)
+    unused = registers - uses.read - uses.pushed - (uses.returned & (pair.prototype.result_registers or NO_REGISTERS))
+    if not pair.is_local:  # Then its arguments keep their places, but callers in its own file need not set them.
+        unused &= pair.wrapper_flow.uses_from(*pair.wrapper, registers).inputs
+    for name in sorted(unused):
+        # One that it may hand on to another function needs only to have a value.
+        is_set = bool if name in uses.passed else lambda origins: Provenance.UNREAD_WRITE in origins
+        if not all(map(is_set, _origins(pair, calls, name))):
+            raise pair.refusal(f"clang has dropped an argument that it does not need: not every caller sets {name}")
+    results = pair.prototype.result_registers
+    if results and pair.is_local and not results & flow.left_for_caller(pair.original)[0]:
+        own_calls = [call for call in calls if call.instruction.falls_through]
+        uses_after = [pair.reliance.uses_after(call, results) for call in own_calls]
+        if len(own_calls) == len(calls) and not any(each.inputs | each.returned for each in uses_after):
+            raise pair.refusal("clang may have dropped its result, which none of its callers takes")
+
+
+def adaptation_for(pair: WrapperPair) -> Adaptation | None:
+    """Return the thunks for an original with a private convention, if it has one. Raises RefusedError."""
+    conventions = WRAPPER_CODE[pair.original.isa].private_conventions
+    if not conventions or not pair.is_local or not (calls := _direct_calls(pair)):
+        return None
+    possible = Registers(name for convention in conventions for name in convention.registers)
+    _check_no_vector_arguments(pair)
+    taken = _register_arguments(pair, calls, possible)
+    if not taken or _is_declared_so(pair, possible):
+        return None
+    if pair.prototype is None:
+        raise pair.refusal(f"{_PRIVATE}; compile the FIX with -g, so that they can be moved")
+    fitting = [each for each in conventions if taken <= set(each.registers)]
+    convention = next((each for each in fitting if (each.compiler == "clang") == pair.may_be_by_clang), None)
+    adaptation = convention and _adaptation(pair, convention)
+    moved = {name for name, _ in adaptation.to_original.loaded} if adaptation else set()
+    if not taken <= moved or not all(all(_origins(pair, calls, name)) for name in moved):
+        raise pair.refusal(f"{_PRIVATE}, and it is not known where it has those of the wrapper's types")
+    return adaptation
+
+
+def _check_no_vector_arguments(pair: WrapperPair) -> None:
+    """Refuse an original that may take or return floating-point numbers in vector registers."""
+    vectors, flow = pair.scratch.vectors & pair.scratch.inputs, pair.reliance.flow
+    is_taken = flow.uses_from(*pair.original, vectors).read
+    if is_taken or (pair.prototype and pair.prototype.has_floats and flow.left_for_caller(pair.original)[1] & vectors):
+        raise pair.refusal("its compiler passes floating-point numbers in vector registers, as only this file calls it")
+
+
+def _register_arguments(pair: WrapperPair, calls: Sequence[DirectCall], possible: Registers) -> Registers:
+    """Return the registers in which the original surely takes arguments. Raises RefusedError if that is in doubt."""
+    uses, declared = pair.reliance.flow.uses_from(*pair.original, possible), pair.original_prototype
+    if taken := uses.read | (declared.located_in & possible if declared else NO_REGISTERS):
+        return taken
+    origins = {name: _origins(pair, calls, name) for name in possible}
+    for name, each_call in origins.items():
+        is_set_for_it = (
+            own == {Provenance.UNREAD_WRITE} and not _is_used_after(pair, call, name)
+            for call, own in zip(calls, each_call, strict=True)
+        )
+        taken |= {name} if all(each_call) and any(is_set_for_it) else set()
+    # A push may be that of an argument for another function, or only move the stack pointer.
+    if not taken and not declared and any(all(origins[name]) for name in uses.pushed):
+        raise pair.refusal("without debug information, it is not known whether it takes arguments in registers")
+    return taken
+
+
+def _is_used_after(pair: WrapperPair, call: DirectCall, register: str) -> bool:
+    """Return whether a caller may use a register that the original has left alone."""
+    if register in pair.clobbers.written(pair.original) or not call.instruction.falls_through:
+        return False
+    uses = pair.reliance.uses_after(call, Registers([register]))
+    return bool(uses.inputs | uses.returned & pair.scratch.results)
+
+
+def _is_declared_so(pair: WrapperPair, possible: Registers) -> bool:
+    """Return whether the wrapper takes arguments in registers too, as an attribute can make it."""
+    declared = pair.wrapper_prototype.located_in if pair.wrapper_prototype else NO_REGISTERS
+    return bool(declared & possible or pair.wrapper_flow.uses_from(*pair.wrapper, possible).read)
+
+
+def _adaptation(pair: WrapperPair, convention: PrivateConvention) -> Adaptation | None:
+    """Return the thunks for the prototype under a private convention, or None if its rules for that are not known."""
+    assert pair.prototype
+    word, kinds, is_hidden = pair.elf.pointer_size, pair.prototype.arguments, pair.prototype.has_hidden_pointer
+    if kinds is None or pair.prototype.stack_size is None or (is_hidden and convention.splits_arguments):
+        return None
+    free, private_stack = list(convention.registers), list[int]()
+    sources: list[int | str] = []  # where each word of the standard arguments is under the private convention
+    for kind in kinds:
+        count = -(-kind.size // word)
+        if not _is_plain(kind, convention, has_registers=bool(free), offset=len(private_stack) * word):
+            return None
+        fits = not kind.is_float and (convention.splits_arguments or count <= len(free))
+        registers = free[:count] if fits else []
+        free = free if kind.is_float else free[count:]
+        sources += registers
+        for _ in range(count - len(registers)):
+            sources.append(len(private_stack))
+            private_stack.append(len(sources) - 1)
+    loaded = tuple((source, index) for index, source in enumerate(sources) if isinstance(source, str))
+    return Adaptation(Thunk((), tuple(sources)), Thunk((), tuple(private_stack), loaded, word * is_hidden))
+
+
+def _is_plain(kind: ArgumentKind, convention: PrivateConvention, has_registers: bool, offset: int) -> bool:
+    """Return whether an argument takes just its own words. clang takes records apart, and aligns a double."""
+    if convention.splits_arguments:
+        return kind.parts is None and not (kind.is_float and offset % kind.size)
+    return kind.parts is None or not has_registers

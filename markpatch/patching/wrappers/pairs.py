@@ -1,0 +1,109 @@
+"""A wrapped function and its wrapper, with what is known of each. It is worked out only when it is asked for."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from markpatch.analysis.clobbers import Clobbers, CodeEntry
+from markpatch.analysis.listing import Role
+from markpatch.analysis.program import Program
+from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch.code import SCRATCH
+from markpatch.arch.neutral import Transfer
+from markpatch.arch.scratch import Registers
+from markpatch.elf.file import ElfFile
+from markpatch.elf.objects import ObjectFile
+from markpatch.elf.symbols import Symbol
+from markpatch.errors import RefusedError
+from markpatch.patching.fixes.reading import REAL_PREFIX
+from markpatch.patching.wrappers.targets import WrappedFunction, refusal
+
+if TYPE_CHECKING:
+    from markpatch.analysis.register_flow import RegisterFlow
+    from markpatch.analysis.reliance import Reliance
+    from markpatch.patching.wrappers.prototypes import Prototype
+
+
+class WrapperPair:
+    """A function of the target, and the function of a FIX that is to take its calls."""
+
+    def __init__(self, wrapped: WrappedFunction, analysis: ProgramAnalysis, fix: ObjectFile, symbol: Symbol) -> None:
+        """`analysis` is that of the target, and `symbol` the wrapper's in `fix`."""
+        self.name, self.elf, self.function = wrapped
+        self._analysis, self._fix = analysis, fix
+        self.original = CodeEntry(self.function.isa, self.function.entry)
+        self.wrapper = CodeEntry(fix.architecture.isa_of_pointer(symbol.value).name, fix.code_address(symbol.value))
+        self.scratch = SCRATCH[self.function.isa]
+        self.clobbers = Clobbers(analysis.program)
+
+    def refusal(self, why: str) -> RefusedError:
+        """Return the error for a pair that cannot be joined."""
+        return refusal(self.elf, self.name, why)
+
+    @functools.cached_property
+    def reliance(self) -> Reliance:
+        """The analysis of the target's callers."""
+        from markpatch.analysis.reliance import Reliance
+
+        return Reliance(self._analysis, self.clobbers)
+
+    @functools.cached_property
+    def _fix_clobbers(self) -> Clobbers:
+        """The analysis of the FIX. The original overwrites nothing that its callers do not expect it to.
+
+        But what it leaves through a tail call may have a wrapper too, which then does not see those callers.
+        """
+        branches = self.clobbers.instructions(self.original, Role.JUMP_OUT)
+        targets = (branch.target for branch in branches if branch.transfer is Transfer.JUMP)
+        has_tail_call = any(target not in self.function for target in targets if isinstance(target, int))
+        return Clobbers(Program(self._fix), () if has_tail_call else [REAL_PREFIX + self.name])
+
+    @functools.cached_property
+    def touched_by_wrapper(self) -> Registers:
+        """The scratch registers that the wrapper may change, other than by calling the original."""
+        return self._fix_clobbers.touched(self.wrapper)
+
+    @functools.cached_property
+    def wrapper_flow(self) -> RegisterFlow:
+        """The flow of registers through the FIX, in which a call of the original leaves all as they are."""
+        from markpatch.analysis.register_flow import RegisterFlow
+
+        program = self._fix_clobbers.program
+        return RegisterFlow(ProgramAnalysis(program), Clobbers(program, [REAL_PREFIX + self.name]))
+
+    @functools.cached_property
+    def wrapper_prototype(self) -> Prototype | None:
+        """The wrapper's prototype, if the FIX has debug information."""
+        return _prototype(self._fix, self.wrapper)
+
+    @functools.cached_property
+    def original_prototype(self) -> Prototype | None:
+        """The original's prototype, if the target has debug information."""
+        return _prototype(self.elf, self.original)
+
+    @property
+    def prototype(self) -> Prototype | None:
+        """The prototype that the two share, if either has debug information."""
+        return self.wrapper_prototype or self.original_prototype
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a compiler may have seen every call of the original, and so have changed how it is called."""
+        symbol = self.elf.symbols.function_at(self.function.entry)
+        return symbol is None or not self.elf.symbols.is_global(symbol)
+
+    @property
+    def may_be_by_clang(self) -> bool:
+        """Whether clang may have compiled the original. Without debug information, only the file's notes tell."""
+        if b"clang" not in self.elf.contents_named(".comment") + self.elf.symbol_file.contents_named(".comment"):
+            return False
+        return not (self.original_prototype and self.original_prototype.is_by_gcc)
+
+
+def _prototype(elf: ElfFile, function: CodeEntry) -> Prototype | None:
+    if not elf.dwarf_file.has_debug_information:
+        return None
+    from markpatch.patching.wrappers.prototypes import prototype_at
+
+    return prototype_at(elf, *function)

@@ -1,0 +1,168 @@
+"""Decides which calls of a wrapped function go straight to the wrapper, and which need a thunk.
+
+A thunk is needed where a caller relies on more than the calling convention promises, and the wrapper may let it down.
+The cheap questions come first, since for most functions one of them settles that there is none.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from markpatch.analysis.callers import DirectCall, UnknownCallersError
+from markpatch.analysis.listing import Role
+from markpatch.analysis.register_flow import Provenance
+from markpatch.analysis.reliance import RegisterSizes, wider
+from markpatch.arch import ISAS
+from markpatch.arch.code import WRAPPER_CODE
+from markpatch.arch.neutral import Transfer
+from markpatch.arch.scratch import NO_REGISTERS, Registers
+from markpatch.arch.wrapping import MOST_STACK_BYTES, KeptRegister, Thunk
+from markpatch.classes import NamedTuple
+from markpatch.patching.wrappers.conventions import Adaptation, adaptation_for, check_nothing_dropped
+from markpatch.patching.wrappers.pairs import WrapperPair
+
+_WIDEST_BASIC = 16  # bytes of a register that every processor has
+_WITH_DEBUG_INFORMATION = "compile the FIX with -g"
+
+
+class Route(NamedTuple):
+    """How calls get from a function's entry to its wrapper, and from `__real_F` to the original."""
+
+    default: Thunk | None  # None if they go straight there
+    by_return_address: dict[int, Thunk]  # for the calls that differ
+    to_original: Thunk | None = None
+
+
+class _CallerNeeds(NamedTuple):
+    """What one call relies on."""
+
+    call: DirectCall | None  # None for any call, if the calls are not known
+    kept: RegisterSizes
+    may_misalign: bool
+
+
+def plan_route(pair: WrapperPair) -> Route:
+    """Return the route for a wrapper. Raises RefusedError if no thunk can keep its callers right."""
+    check_nothing_dropped(pair)
+    adaptation = adaptation_for(pair)
+    needs = [each for each in _needs_of_callers(pair, adaptation) if each.kept or each.may_misalign]
+    if results := _kept_results(pair, needs):
+        needs = [each._replace(kept=_without(each.kept, results)) for each in needs]
+        needs = [each for each in needs if each.kept or each.may_misalign]
+    all_kept = _kept_registers(pair, [each.kept for each in needs])
+    if adaptation:
+        return Route(adaptation.to_wrapper._replace(kept=all_kept), {}, adaptation.to_original)
+    if not needs:
+        return Route(None, {})
+    word, popped = pair.elf.pointer_size, _popped_bytes(pair)
+    stack_size = pair.prototype.stack_size if pair.prototype else None
+    # Wide registers may be those of a caller that runs only on a processor which has them.
+    is_basic = all(each.name in pair.scratch.basic and each.size <= _WIDEST_BASIC for each in all_kept)
+    if stack_size is not None and (is_basic or needs[0].call is None):
+        return Route(Thunk(all_kept, range(_words(pair, stack_size)), popped=popped), {})
+    thunks = {}
+    for call, kept, _ in needs:
+        if call is None or (stack_size is None and (use := pair.reliance.callers.stack_use(call)) is None):
+            raise pair.refusal(
+                "its callers may keep values in registers, and it is not known how many arguments they pass on the "
+                "stack" + ("" if pair.prototype else f"; {_WITH_DEBUG_INFORMATION}")
+            )
+        size = use.size // word * word if stack_size is None and use else stack_size or 0
+        thunks[call.return_address] = Thunk(_kept_registers(pair, [kept]), range(_words(pair, size)), popped=popped)
+    return Route(None, thunks)
+
+
+def _needs_of_callers(pair: WrapperPair, adaptation: Adaptation | None) -> list[_CallerNeeds]:
+    """Return what each direct call relies on, of what the wrapper may change."""
+    scratch = pair.scratch
+    if pair.clobbers.tree(pair.original).is_opaque:
+        return []
+    touched = scratch.all if adaptation else pair.touched_by_wrapper
+    at_risk = touched - pair.clobbers.written(pair.original) if touched else NO_REGISTERS
+    alignment = WRAPPER_CODE[pair.original.isa].relaxed_alignment if touched & scratch.vectors else None
+    if not at_risk and not alignment:
+        return []
+    reliance = pair.reliance
+    try:
+        return [
+            _CallerNeeds(
+                call, reliance.kept_across(call, at_risk), bool(alignment and reliance.may_misalign(call, alignment))
+            )
+            for call in reliance.callers.calls_of(pair.original)
+        ]
+    except UnknownCallersError:
+        return [_CallerNeeds(None, {name: scratch.size_of(name, ()) for name in at_risk & scratch.basic}, True)]
+
+
+def _kept_results(pair: WrapperPair, needs: Sequence[_CallerNeeds]) -> Registers:
+    """Return the registers that seem to be kept, but hold the result. The original leaves an argument in those."""
+    doubtful = pair.scratch.results & NO_REGISTERS.union(*(each.kept for each in needs))
+    if not doubtful:
+        return NO_REGISTERS
+    if pair.prototype and pair.prototype.result_registers is not None:
+        return doubtful & pair.prototype.result_registers
+    if pair.clobbers.tree(pair.original).is_whole:
+        doubtful &= pair.scratch.arguments & _possible_results(pair, needs)
+    if doubtful and pair.prototype:
+        return doubtful
+    if doubtful:
+        raise pair.refusal(
+            f"it leaves {min(doubtful)} alone, and without debug information it is not known whether its callers "
+            f"take that for its result or keep a value there; {_WITH_DEBUG_INFORMATION}"
+        )
+    return NO_REGISTERS
+
+
+def _possible_results(pair: WrapperPair, needs: Sequence[_CallerNeeds]) -> Registers:
+    """Return the registers in which the code shows that the wrapper may mean to return something."""
+    scratch, reliance = pair.scratch, pair.reliance
+    _, unread = pair.wrapper_flow.left_for_caller(pair.wrapper)
+    # A compiler writes a register that it never reads only for a result. Assembly may write any.
+    meant = unread if unread <= scratch.results else NO_REGISTERS
+    calls = [each.call for each in needs if each.call]
+    written = scratch.results & pair.clobbers.written(pair.original)
+    if any(reliance.uses_after(call, written).read for call in calls):
+        return meant
+    # The original has no result, or else returns its first argument.
+    firsts = scratch.first_results
+    used = {name for call in calls for name in reliance.uses_after(call, firsts).read}
+    given = {
+        name
+        for call in calls
+        for name in firsts
+        if reliance.flow.origins(call.caller, call.instruction, name) - {Provenance.ELSEWHERE}
+    }
+    return meant | (used | given if calls else firsts)
+
+
+def _without(kept: RegisterSizes, names: Registers) -> RegisterSizes:
+    return {name: size for name, size in kept.items() if name not in names}
+
+
+def _kept_registers(pair: WrapperPair, kept_by_calls: Iterable[RegisterSizes]) -> tuple[KeptRegister, ...]:
+    """Return all that some calls keep, each register with the widest size that any needs."""
+    sizes: RegisterSizes = {}
+    for kept in kept_by_calls:
+        sizes |= {name: wider(size, sizes.get(name, 0)) for name, size in kept.items()}
+    if None in sizes.values():
+        raise pair.refusal("a caller may keep a value in a scalable register across it, which a thunk cannot save")
+    return tuple(KeptRegister(name, size or 0) for name, size in sorted(sizes.items()))
+
+
+def _words(pair: WrapperPair, stack_size: int) -> int:
+    """Return how many words a thunk has to copy. Raises RefusedError if they are too many."""
+    if stack_size > MOST_STACK_BYTES:
+        raise pair.refusal(
+            f"a caller keeps values in registers across it, and may pass it {stack_size} bytes on the stack, which a "
+            "thunk cannot copy" + ("" if pair.prototype else f"; {_WITH_DEBUG_INFORMATION}")
+        )
+    return -(-stack_size // pair.elf.pointer_size)
+
+
+def _popped_bytes(pair: WrapperPair) -> int:
+    """Return how many bytes of arguments the original takes off the stack as it returns."""
+    code = WRAPPER_CODE[pair.original.isa]
+    if not ISAS[pair.original.isa].stack_arguments:
+        return 0
+    for instruction in pair.clobbers.instructions(pair.original, Role.RETURN):
+        if instruction.transfer is Transfer.RETURN:
+            return code.popped_by(instruction)
+    return pair.elf.pointer_size if pair.prototype and pair.prototype.has_hidden_pointer else 0

@@ -1,0 +1,136 @@
+"""Finds the function that each `__wrap_F` stands for."""
+
+from collections.abc import Mapping, Sequence
+
+from markpatch.analysis.go_code import GoCode, is_go
+from markpatch.analysis.program import Function
+from markpatch.classes import NamedTuple
+from markpatch.elf.file import ElfFile
+from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, Symbol
+from markpatch.errors import RefusedError
+from markpatch.model import IsaName
+from markpatch.names import whole_name
+from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX
+from markpatch.patching.instructions import CannotPatchError, CodeMap
+from markpatch.patching.places import Spot, check_direct, definitions, find_place, near_names, stated_isa
+
+_MOST_SHOWN = 4
+
+
+class WrappedFunction(NamedTuple):
+    """A function of the target that has a wrapper."""
+
+    name: str  # the F of `__wrap_F`
+    elf: ElfFile
+    function: Function
+
+
+class WrappedImport(NamedTuple):
+    """A function that the target takes from another file, and whose uses in the target lead to a wrapper."""
+
+    name: str
+    elf: ElfFile
+    symbol: Symbol  # in the dynamic symbol table
+
+
+def refusal(elf: ElfFile, name: str, why: str) -> RefusedError:
+    """Return the error for a function that cannot be wrapped."""
+    return RefusedError(f"{elf.path}: cannot wrap '{name}': {why}")
+
+
+def find_wrapped(code_map: CodeMap, name: str, defines: Mapping[str, str | int]) -> WrappedFunction | WrappedImport:
+    """Return what the F of a wrapper is in a linked file. Raises RefusedError."""
+    elf = code_map.elf
+    if name in defines:
+        place = defines[name]
+        if isinstance(place, str) and not definitions(elf, place) and imports_of(elf, place):
+            raise refusal(elf, name, f"'{place}' is an import; name the wrapper {WRAP_PREFIX}{place}")
+        spot = find_place(elf.path, [elf], place)
+        check_direct(spot, place)
+        return WrappedFunction(name, elf, _function_at(code_map, name, spot.address, stated_isa(elf, place)))
+    defined, imported = definitions(elf, name), imports_of(elf, name)
+    if len(defined) + len(imported) > 1:
+        raise refusal(elf, name, _choices(elf, name, defined, imported))
+    if imported:
+        return WrappedImport(name, elf, imported[0])
+    if not defined:
+        raise RefusedError(f"{elf.path}: {WRAP_PREFIX}{name} wraps nothing: {_why_missing(elf, name)}")
+    (symbol,) = defined
+    address = elf.code_address(symbol.value)
+    if symbol.type not in (STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE) or not elf.is_code(address):
+        raise refusal(elf, name, "it is not a function")
+    if symbol.type == STT_GNU_IFUNC:
+        _refuse_indirect(Spot(elf, address), name)
+    isa = elf.architecture.isa_of_pointer(symbol.value).name if symbol.type == STT_FUNC else None
+    return WrappedFunction(name, elf, _function_at(code_map, name, address, isa))
+
+
+def imports_of(elf: ElfFile, name: str) -> list[Symbol]:
+    """Return the dynamic symbols by which a file imports a name: one for each version."""
+    return [symbol for symbol in elf.dynamic_symbols.named(name) if not symbol.is_defined]
+
+
+def _refuse_indirect(spot: Spot, name: str) -> None:
+    try:
+        check_direct(spot, name)
+    except RefusedError as error:
+        examples = str(error).partition("the implementations")[2].partition(", or give")[0]
+        why = "it is an indirect function (IFUNC), whose code only chooses an implementation at start-up"
+        raise refusal(spot.elf, name, f"{why}; wrap the implementations{examples}, or a file that imports it") from None
+
+
+def _choices(elf: ElfFile, name: str, defined: Sequence[Symbol], imported: Sequence[Symbol]) -> str:
+    """Say that a name has several meanings, and how to choose one."""
+    if not defined:
+        return f"the file imports {len(imported)} versions of it, and {REAL_PREFIX}{name} could be only one"
+    places = []
+    for symbol in defined[:_MOST_SHOWN]:
+        function = elf.symbols.function_at(elf.code_address(symbol.value))
+        source = elf.symbols.source_file_of(function) if function and symbol.is_local else None
+        places.append(f"{source.name}:{name}" if source and source.name else hex(symbol.value))
+    places = places if len(set(places)) == len(places) else [hex(symbol.value) for symbol in defined[:_MOST_SHOWN]]
+    count = len(defined) + len(imported)
+    return f"{count} functions or versions have that name; choose one with --define {name}=PLACE: {', '.join(places)}"
+
+
+def _why_missing(elf: ElfFile, name: str) -> str:
+    """Say that a file has no function of some name, and what it has that is like it."""
+    why = f"the file neither defines nor imports '{name}'"
+    if clones := sorted({symbol.name for symbol in elf.symbols.starting_with(f"{name}.".encode(errors="replace"))}):
+        return f"{why}; the compiler has left only {', '.join(clones[:_MOST_SHOWN])}, whose arguments may differ"
+    mangled = f"{len(name)}{name}".encode(errors="replace")
+    symbols = (symbol for symbol in elf.symbols.containing(mangled) if symbol.type == STT_FUNC)
+    if found := next((symbol for symbol in symbols if symbol.name.startswith("_Z") and symbol.is_defined), None):
+        return f"{why}; for a C++ function, give its symbol, as in --define {name}={found.name}"
+    hint = near_names([elf], name)
+    return f"{why}{hint}" + (f", so give --define {name}=PLACE" if hint.endswith("stripped") else "")
+
+
+def _function_at(code_map: CodeMap, name: str, address: int, isa: IsaName | None) -> Function:
+    """Return the function that starts at an address. Raises RefusedError."""
+    elf, program = code_map.elf, code_map.program
+    if elf.is_in_plt(address):
+        raise refusal(elf, name, f"{address:#x} is in the PLT; name the wrapper after the import")
+    try:
+        located = code_map.locate(address, isa)
+    except CannotPatchError as why:
+        raise refusal(elf, name, f"at {address:#x}, {why}") from None
+    is_listed = program.can_sweep(located.function.isa)
+    symbol = elf.symbols.function_at(address)
+    function = located.function
+    if not is_listed:  # Only a symbol can tell where such a function starts and ends.
+        ranges = ((symbol.start, symbol.end),) if symbol else ()
+        function = Function(symbol and symbol.name, symbol.start if symbol else address, function.isa, ranges)
+    if function.entry != address or whole_name(function.name or "") != (function.name or ""):
+        holder = f"{function.name}, which starts" if function.name else "a function that starts"
+        raise refusal(elf, name, f"{address:#x} is not a function's start; it is in {holder} at {function.entry:#x}")
+    if symbol is None and program.stack_depth(address) not in (None, _entry_depth(elf)):
+        raise refusal(elf, name, f"{address:#x} is not a function's start; it is a part that was split from one")
+    if is_go(elf) and GoCode(program).holds(address):
+        raise refusal(elf, name, "it is Go code, which has its own calling convention and stacks")
+    return function
+
+
+def _entry_depth(elf: ElfFile) -> int:
+    """Return how far the stack pointer is below the caller's as a function begins."""
+    return elf.pointer_size * elf.architecture.instruction_sets[0].pushes_return_address
