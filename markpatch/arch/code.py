@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from markpatch.arch.encoder import Encoder
     from markpatch.arch.neutral import Instruction
     from markpatch.arch.scratch import ScratchRegisters
+    from markpatch.arch.sequences import Sequences
     from markpatch.arch.stubs import ProbeStubs
     from markpatch.arch.syntax import Syntax
     from markpatch.arch.wrapping import WrapperCode
@@ -63,6 +64,7 @@ STUBS: _Registry[ProbeStubs] = _Registry("stubs", "STUBS")
 CALL_SITES: _Registry[CallSites] = _Registry("call_sites", "CALL_SITES")
 WRAPPER_CODE: _Registry[WrapperCode] = _Registry("wrapping", "WRAPPER_CODE")
 SCRATCH: _Registry[ScratchRegisters] = _Registry("scratch", "SCRATCH")
+SEQUENCES: _Registry[Sequences] = _Registry("sequences", "SEQUENCES")
 _SYNTAXES: _Registry[Syntax] = _Registry("syntax", "SYNTAXES")
 
 

@@ -4,20 +4,18 @@ import abc
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from markpatch.arch.decoder import Decoder
 from markpatch.arch.encoder import CannotEncodeError
+from markpatch.arch.expressions import NAME, evaluate, fits_in
 from markpatch.classes import NamedTuple
-from markpatch.regexes import regex
 
 Assemble = Callable[[str], bytes]  # keystone, at address 0
 
-NAME = r"[A-Za-z_.$][\w.$]*"
 NAMED = rf"(?P<target>(?P<name>{NAME})(?:\s*[+-]\s*\d\w*)?)"  # a symbol or a label, and any offset
 TARGET = rf"#?(?P<target>(?:(?P<name>{NAME})|\d\w*)(?:\s*[+-]\s*\d\w*)?)"  # or an address
 
-_LITERAL = regex(r"(?<![\w.])(?:0[xX][0-9a-fA-F]+|[1-9]\d*)(?![\w.])")
 _DUMMY_TARGET = 8
 
 
@@ -28,6 +26,7 @@ class Reference(NamedTuple):
     type: int  # the type of the relocation that would fill it
     offset: int  # in the fragment
     bias: int = 0  # a constant to add to that relocation's addend
+    names_slot: bool = False  # whether it asks for the target's word in the GOT
 
 
 class Fragment(NamedTuple):
@@ -44,8 +43,9 @@ class Syntax(abc.ABC):
     branches: str  # a regular expression for what comes before the target of a direct branch
     comment = "//"  # a regular expression for what starts a comment
     constant_prefix = ""
-    spelled: Mapping[str, str] = {}  # the bytes of common instructions that keystone lacks
+    spelled: Mapping[str, str] = {}  # the bytes of common instructions that keystone lacks or gets wrong
     other_registers: frozenset[str] = frozenset()  # register names besides those that capstone has
+    prefixes: frozenset[str] = frozenset()  # words that belong to the next instruction, even after a semicolon
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
@@ -67,13 +67,27 @@ class Syntax(abc.ABC):
             return [Fragment(bytes.fromhex(self.spelled[statement.lower()]))]
         if statement.startswith("."):
             return [Fragment(self._spelled_out(statement))]
-        match = re.fullmatch(rf"(?P<head>{self.branches})\s*{TARGET}(?:@plt)?", statement, re.IGNORECASE)
-        if match is None or self.is_register(match["name"]):
-            return self.with_operands(statement, assemble)
+        match = self.direct_branch(statement)
+        if match is None:
+            return [self._naming_no_address(fragment) for fragment in self.with_operands(statement, assemble)]
         code = self.one(f"{match['head']} {self.constant_prefix}{_DUMMY_TARGET}", assemble)
         start = self.decoder.disassemble(code, 0)[-1].address
         type, offset = self.linking.branch_field(self.isa.name, code[start:])
         return [Fragment(code, Reference(match["target"], type, start + offset, self.linking.kinds[type].bias))]
+
+    def direct_branch(self, statement: str) -> re.Match[str] | None:
+        """Split a direct jump or call into the groups `head` and `target`. Returns None for any other statement."""
+        match = re.fullmatch(rf"(?P<head>{self.branches})\s*{TARGET}(?:@plt)?", statement, re.IGNORECASE)
+        return None if match is None or self.is_register(match["name"]) else match
+
+    def _naming_no_address(self, fragment: Fragment) -> Fragment:
+        """Return a fragment, unless it is a direct branch, whose target keystone would have counted from 0."""
+        if any(isinstance(instruction.target, int) for instruction in self.decoder.lift(fragment.code, 0)):
+            raise CannotEncodeError("write its target as a name or an address, with at most one +N or -N")
+        return fragment
+
+    def check_order(self, statements: Sequence[str], assemble: Assemble) -> None:  # noqa: B027 - most have no such rule
+        """Raise CannotEncodeError if a statement contradicts an earlier one."""
 
     @abc.abstractmethod
     def with_operands(self, statement: str, assemble: Assemble) -> list[Fragment]:
@@ -85,7 +99,6 @@ class Syntax(abc.ABC):
         lines = self.decoder.disassemble(code, 0)
         if not code or sum(line.size for line in lines) != len(code) or not self.is_one(code, len(lines)):
             raise CannotEncodeError("it is not one instruction")
-        _check_numbers(text, code, assemble)
         return code
 
     def is_one(self, code: bytes, count: int) -> bool:
@@ -97,27 +110,10 @@ class Syntax(abc.ABC):
         directive, _, operands = statement.partition(" ")
         if directive != ".byte":
             raise CannotEncodeError("the only directive is .byte")
-        try:
-            code = bytes(int(operand, 0) for operand in operands.split(","))
-        except ValueError:
-            raise CannotEncodeError("each operand of .byte must be a number from 0 to 255") from None
+        values = [evaluate(operand) for operand in operands.split(",")]
+        if any(value.terms or not fits_in(value.constant, 8) for value in values):
+            raise CannotEncodeError("each operand of .byte must be a number from 0 to 255")
+        code = bytes(value.constant & 0xFF for value in values)
         if sum(line.size for line in self.decoder.disassemble(code, 0)) != len(code):
             raise CannotEncodeError("its bytes are not whole instructions")
         return code
-
-
-def _check_numbers(text: str, code: bytes, assemble: Assemble) -> None:
-    """Raise CannotEncodeError if keystone has silently truncated a number in an instruction.
-
-    If it has, then moving the number's highest bit further up gives the same bytes.
-    """
-    for match in _LITERAL.finditer(text):
-        number = int(match[0], 0)
-        if number < 0x100:
-            continue
-        try:
-            other = assemble(text[: match.start()] + hex(number + (1 << number.bit_length() - 1)) + text[match.end() :])
-        except CannotEncodeError:
-            continue
-        if other == code:
-            raise CannotEncodeError(f"{match[0]} is too large for it")

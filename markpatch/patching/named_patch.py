@@ -145,9 +145,9 @@ def build_patch(request: PatchRequest, target: PatchTarget) -> list[BuiltPatch]:
                 refusals += error.lines()
         elif request.defines:
             refusals.append(f"{target.name}: --define is for the names of a FIX, and none was given")
-    if refusals:
-        raise RefusedError(*dict.fromkeys(refusals))
-    return [builder.build() for builder in builders.values()]
+        if refusals:
+            raise RefusedError(*dict.fromkeys(refusals))
+        return [builder.build() for builder in builders.values()]
 
 
 def _check_name_is_free(name: str, target: PatchTarget) -> None:
@@ -202,8 +202,9 @@ class _PartBuilder:
         steps += self._rewrites.overwriting_steps(steps)
         self._earlier.check_apart(steps)
         targets = branch_targets_of(plan, steps) | own_targets
-        built = BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, [], targets)
-        return built._replace(notices=fixes.notices, wrappers=fixes.wrappers) if fixes else built
+        notices = [*self._rewrites.notices, *(fixes.notices if fixes else ())]
+        built = BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, notices, targets)
+        return built._replace(wrappers=fixes.wrappers) if fixes else built
 
     def _plan(self, insertions: Sequence[Insertion]) -> Plan:
         """Return the plan for some insertions. Raises RefusedError unless all of them fit."""

@@ -17,6 +17,7 @@ from markpatch.regexes import regex
 
 _CONDITIONAL = regex(rb"[\x2e\x3e\xf2]?(?:([\x70-\x7f]).|\x0f([\x80-\x8f])....)", re.DOTALL)
 _INDIRECT_CALL = regex(rb"\x3e?[\x40-\x4f]?\xff[\x10-\x17\x50-\x57\x90-\x97\xd0-\xd7]")
+_CALLS = ("call", "lcall")
 _PUSH_PC = b"\xe8\0\0\0\0"  # a call of the next instruction, which shadow stacks pass over
 _LONG_JUMP = regex(rb"[\x2e\x3e\xf2]?(?:\xe9|\x0f[\x80-\x8f])....", re.DOTALL)
 _LONG_BRANCH = struct.Struct("<Bi")  # an opcode and a distance
@@ -87,7 +88,7 @@ class X86Encoder(Encoder):
         target = instruction.target
         if (operand := instruction.operand_address) is not None and instruction.displacement_offset:
             return _with_displacement(instruction.code, instruction.displacement_offset, at, operand)
-        if instruction.transfer is not Transfer.JUMP and instruction.mnemonic.endswith("call"):
+        if instruction.transfer is not Transfer.JUMP and instruction.mnemonic.rpartition(" ")[2] in _CALLS:
             raise CannotEncodeError("it reads the program counter")
         if not isinstance(target, int):
             return self._rebased(instruction, at)

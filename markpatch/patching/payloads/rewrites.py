@@ -2,8 +2,11 @@
 
 import itertools
 import re
+from collections import ChainMap
 from collections.abc import Sequence
 
+from markpatch.analysis.liveness import PlannedChange
+from markpatch.analysis.program import Function
 from markpatch.arch import ISAS
 from markpatch.arch.assembler import Assembler
 from markpatch.arch.code import lift
@@ -19,7 +22,8 @@ from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPo
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
 from markpatch.patching.payloads.assembly import Assembly, padded
 from markpatch.patching.payloads.overwrites import Overwrite, parse_bytes, plan_overwrite
-from markpatch.patching.places import Spot, check_direct, stated_isa
+from markpatch.patching.payloads.preservation import Preservation
+from markpatch.patching.places import Spot, check_direct, near_names, stated_isa
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import SetBytes, Step
 
@@ -54,6 +58,8 @@ class Rewrites:
         self._image = image
         self._overwrites: list[Overwrite] = []
         self._instructions: dict[Insertion, Instruction] = {}  # the one that each patch of assembly is at
+        self._preservations: dict[Insertion, Preservation] = {}
+        self._new_names: dict[str, None] = {}  # those that the assembly adds to an object file's imports, in order
         self._inserted: list[Insertion] = []
         self._replaced: dict[int, Insertion] = {}  # by the address of the instruction
 
@@ -67,18 +73,22 @@ class Rewrites:
                 self._add_bytes(address, patch, label)
                 return
             self._assembler.start()
-            instruction = self._instruction_for(address, patch)
+            function, instruction = self._instruction_for(address, patch)
             isa, address = instruction.isa, instruction.address
             assembly = Assembly(self._code_map.analysis, self._assembler, isa, address, patch.asm)
             assembly.at(address)  # so that an operand which cannot be encoded is blamed on this patch
-            for branch_target in assembly.branch_targets:
-                self._check_branch_target(isa, branch_target)
+            for written in assembly.instructions:
+                if written.outer_target is not None:
+                    self._check_branch_target(isa, written.outer_target)
         except (CannotPatchError, CannotEncodeError) as why:
             raise RefusedError(self._refusal(label, str(why))) from None
         point = PatchPoint(address, Timing.INSTEAD if isinstance(patch, Replace) else Timing.BEFORE, isa)
         insertion = Insertion(point, UserCode(assembly, instruction), Group(address), label)
         self._instructions[insertion] = instruction
-        if isinstance(patch, Replace):
+        self._new_names |= dict.fromkeys(assembly.new_names)
+        replaces = isinstance(patch, Replace)
+        self._preservations[insertion] = Preservation(self._code_map, function, instruction, assembly, replaces)
+        if replaces:
             self._replaced[address] = insertion
         else:
             self._inserted.append(insertion)
@@ -100,8 +110,36 @@ class Rewrites:
         self._code_map.pins.keep(span, f"it overlaps the patch at {label}")
 
     def insertions(self) -> list[Insertion]:
-        """Return what the planner is to place."""
-        return [*self._inserted, *self._replaced.values()]
+        """Return what the planner is to place, once all the patches have been added. Raises RefusedError.
+
+        Only now can each be made to keep what the function needs, since another patch may be what needs it.
+        """
+        insertions = [*self._inserted, *self._replaced.values()]
+        changes: dict[int, PlannedChange] = {}
+        following: dict[Insertion, PlannedChange] = {}  # what the later patches do at the same instruction
+        for insertion in reversed(insertions):
+            address = insertion.point.address
+            following[insertion] = changes.get(address, PlannedChange())
+            changes[address] = self._preservations[insertion].followed_by(following[insertion])
+        refusals = []
+        for insertion in insertions:
+            try:
+                self._preservations[insertion].apply(ChainMap({insertion.point.address: following[insertion]}, changes))
+            except (CannotPatchError, CannotEncodeError) as why:
+                refusals.append(self._refusal(insertion.subject, str(why)))
+        if refusals:
+            raise RefusedError(*refusals)
+        return insertions
+
+    @property
+    def notices(self) -> list[str]:
+        """A message for each name that an object file lacks, since only the link can tell it from a typing error."""
+        elf = self._elf
+        supplier = "the kernel" if isinstance(elf, ObjectFile) and elf.is_kernel_module else "the link"
+        return [
+            f"{elf.path}: '{name}' is not in the file, so {supplier} must supply it{near_names([elf], name)}"
+            for name in self._new_names
+        ]
 
     @property
     def branch_targets_of_bytes(self) -> frozenset[int]:
@@ -129,8 +167,8 @@ class Rewrites:
                 f"it has the bytes {found.hex(' ') or '(none)'}, and {wanted.hex(' ')} were expected"
             )
 
-    def _instruction_for(self, address: int, patch: Replace | Insert) -> Instruction:
-        """Return the instruction that a patch replaces or comes before. Raises CannotPatchError if it must stay."""
+    def _instruction_for(self, address: int, patch: Replace | Insert) -> tuple[Function, Instruction]:
+        """Return the instruction that a patch is at, and its function. Raises CannotPatchError if it must stay."""
         code_map = self._code_map
         vouched = self._vouched_isa(address, patch)
         located = code_map.locate(address, vouched)
@@ -149,7 +187,7 @@ class Rewrites:
                 raise CannotPatchError("it is a landing pad, which indirect branches need; patch the next instruction")
             if instruction.block and instruction.block[0] == address:
                 raise CannotPatchError("it gives the next instructions their conditions; replace those")
-        return instruction
+        return located.function, instruction
 
     def _vouched_isa(self, address: int, patch: Replace | Insert | Bytes) -> IsaName | None:
         """Return the mode of an instruction that only the user can vouch for, by its mode bit and its bytes."""
@@ -171,8 +209,12 @@ class Rewrites:
         return False
 
     def _check_branch_target(self, isa: IsaName, address: int) -> None:
-        """Refuse a branch into the middle of an instruction, which is a slip far more often than a trick."""
-        program = self._code_map.program
+        """Refuse a branch into data, or into the middle of an instruction, which is nearly always a slip."""
+        elf, program = self._elf, self._code_map.program
+        if not elf.is_code(address):
+            if (elf.segment_at(address) or elf.is_position_independent) and not program.is_added(address):
+                raise CannotPatchError(f"it would branch to {address:#x}, which is not code")
+            return
         function = program.function_containing(address, isa)
         if function is None or not program.can_sweep(function.isa) or program.is_added(address):
             return

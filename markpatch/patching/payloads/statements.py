@@ -1,14 +1,17 @@
 """Splits a user's assembly into statements and labels."""
 
 import re
+from collections.abc import Collection
 
 from markpatch.arch.encoder import CannotEncodeError
-from markpatch.arch.syntax import NAME
+from markpatch.arch.expressions import NAME
 from markpatch.classes import NamedTuple
 from markpatch.regexes import regex
 
 _LABEL = regex(rf"({NAME}|\d+)\s*:\s*")
-_NUMBERED = regex(r"(?<![\w.#])(\d+)([bf])$")  # such as 1f: the next label 1
+_NUMBERED = regex(r"(?<![\w.#])(\d+)([bf])(?=\]?$)")  # such as 1f: the next label 1
+_CHARACTER = r"'(?P<character>\\x[0-9a-fA-F]{1,2}|\\[0-7]{1,3}|\\.|[^\\\r\n]|\\(?='))(?:'|(?![\w']))"
+_ESCAPES = dict(zip("abtnvfre\\'\"?", "\a\b\t\n\v\f\r\x1b\\'\"?", strict=True))
 
 
 class Statements(NamedTuple):
@@ -18,12 +21,14 @@ class Statements(NamedTuple):
     labels: dict[str, int]
 
 
-def split_statements(source: str, comment: str) -> Statements:
+def split_statements(source: str, comment: str, prefixes: Collection[str] = ()) -> Statements:
     """Split assembly at semicolons and line ends, and take out its labels. Raises CannotEncodeError.
 
-    `comment` is a regular expression for what starts a comment that runs to the end of its line.
+    `comment` is a regular expression for what starts a comment that runs to the end of its line. `prefixes` are words
+    that belong to the next statement. Each character constant becomes a number.
     """
-    code = re.sub(rf"/\*.*?\*/|(?:{comment})[^\r\n]*", " ", source.removeprefix("\ufeff"), flags=re.DOTALL)
+    pattern = rf"/\*.*?\*/|(?:{comment})[^\r\n]*|{_CHARACTER}"
+    code = re.sub(pattern, _number_or_space, source.removeprefix("\ufeff"), flags=re.DOTALL)
     texts: list[str] = []
     labels: dict[str, int] = {}
     counts: dict[str, int] = {}  # how often each numbered label has come so far
@@ -39,13 +44,35 @@ def split_statements(source: str, comment: str) -> Statements:
             labels[name] = len(texts)
         if strange := next((character for character in text if not " " <= character <= "~"), None):
             raise CannotEncodeError(f"`{text}` has the character U+{ord(strange):04X}, which is not plain ASCII")
+        if "'" in text or '"' in text:
+            raise CannotEncodeError(f"`{text}` has a quote, but a character constant is one character, such as 'a'")
         if any(text.count(opening) != text.count(closing) for opening, closing in ("()", "[]", "{}")):
             raise CannotEncodeError(f"`{text}` has a bracket too many")
         if text and not text[0].isalpha() and text[0] != ".":
             raise CannotEncodeError(f"`{text}` does not start with a mnemonic")
         if match := _NUMBERED.search(text):
-            text = f"{text[: match.start()]}.L{match[1]}.{counts.get(match[1], 0) + (match[2] == 'f')}"
-        texts += [text] if text else []
+            count = counts.get(match[1], 0) + (match[2] == "f")
+            text = f"{text[: match.start()]}.L{match[1]}.{count}{text[match.end() :]}"
+        if text and texts and texts[-1].lower() in prefixes and len(texts) not in labels.values():
+            texts[-1] += f" {text}"
+        elif text:
+            texts.append(text)
     if not texts:
         raise CannotEncodeError("there is no instruction; `nop` is the one that does nothing")
     return Statements(texts, labels)
+
+
+def _number_or_space(match: re.Match[str]) -> str:
+    """Return what stands for a character constant, or for a comment."""
+    text = match["character"]
+    if text is None:
+        return " "
+    if len(text) == 1:
+        number = ord(text) if text.isascii() else None
+    elif text[1] in "01234567" or (text[1] == "x" and text[2:]):
+        number = int(text[2:], 16) if text[1] == "x" else int(text[1:], 8)
+    else:
+        number = ord(_ESCAPES[text[1]]) if text[1] in _ESCAPES else None
+    if number is None or number > 0xFF:
+        raise CannotEncodeError(f"{match[0]} is not one byte, as C would write it; give its number")
+    return f"({number})"  # The brackets keep it apart from any digits beside it.

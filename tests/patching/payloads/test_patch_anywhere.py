@@ -10,6 +10,7 @@ from support.tools import FIXTURES, ISAS, build, run
 import markpatch
 from markpatch.arch.assembler import start_assembler
 from markpatch.elf.opening import open_all
+from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.rewrites import Rewrites
 from markpatch.patching.places import find_place
 
@@ -67,7 +68,7 @@ def test_what_show_prints_can_be_assembled(isa, cc, ld, flags, tmp_path):
     plain = [place for place, it in code.items() if not re.search(r"^(it|tb[bh]|call)|pc|rip", it.text)]
     patches, unknown = [], []
     with start_assembler() as assembler:
-        plan = Rewrites(elf, [], assembler)
+        plan = Rewrites(CodeMap(elf, []), assembler, elf)
         for place in random.Random(2006).sample(sorted(plain), SAMPLE):
             patch = markpatch.Replace(place, f"nop; nop; {code[place].text}")
             try:
