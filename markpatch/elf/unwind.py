@@ -247,19 +247,33 @@ def read_entries(data: bytes, address: int, pointer_size: int, is_whole: bool = 
 
     `is_whole` says that `data` is exactly the section. Otherwise the entries end at the first terminator.
     """
-    cursor = Cursor(data, address, pointer_size)
-    commons: dict[int, _CieInfo] = {}
-    try:
-        while cursor.at < len(data):
-            if usual := _usual_entry(data, cursor.at, address, commons):
-                cursor.at += len(usual.data)
-                yield usual
-                continue
-            at, length = cursor.at, cursor.fixed("<I")
-            if not length and not is_whole:
-                return
-            if not length:
-                continue
+    reader, at = EntryReader(data, address, pointer_size), 0
+    while at < len(data):
+        if not data.startswith(b"\0\0\0\0", at):
+            yield (entry := reader.entry_at(at))
+            at += len(entry.data)
+        elif is_whole:
+            at += 4
+        else:
+            return
+
+
+class EntryReader:
+    """Reads entries of an .eh_frame that lies at an address. A CIE must be read before its FDEs."""
+
+    def __init__(self, data: bytes, address: int, pointer_size: int) -> None:
+        self._cursor = Cursor(data, address, pointer_size)
+        self._commons: dict[int, _CieInfo] = {}
+
+    def entry_at(self, at: int) -> UnwindEntry:
+        """Return the entry at an offset. Raises DamagedFramesError."""
+        cursor, commons = self._cursor, self._commons
+        data, address = cursor.data, cursor.address
+        if usual := _usual_entry(data, at, address, commons):
+            return usual
+        try:
+            cursor.at = at
+            end = at + 4 + cursor.fixed("<I")
             cursor.start_entry(at)
             common = frame = None
             if back := cursor.fixed("<I"):
@@ -267,14 +281,16 @@ def read_entries(data: bytes, address: int, pointer_size: int, is_whole: bool = 
                 frame = _read_frame(cursor, address + at, commons[common])
             else:
                 commons[address + at] = _read_cie(cursor)
-            cursor.at = at + 4 + length
-            if cursor.at > len(data):
-                raise ValueError("an entry runs past the end")
-            yield UnwindEntry(
-                address + at, data[at : cursor.at], common, frame, cursor.relative, cursor.other_encodings
-            )
-    except DAMAGE as error:
-        raise DamagedFramesError from error
+        except DAMAGE as error:
+            raise DamagedFramesError from error
+        if not cursor.at <= end <= len(data):
+            raise DamagedFramesError
+        return UnwindEntry(address + at, data[at:end], common, frame, cursor.relative, cursor.other_encodings)
+
+    def is_usual_common(self, address: int) -> bool:
+        """Return whether the entry at an address is a CIE whose FDEs hold no address but a 32-bit distance to code."""
+        common = self._commons.get(address)
+        return common is not None and (common.code_encoding, common.data_encoding) == (_USUAL_ENCODING, OMITTED)
 
 
 def _usual_entry(data: bytes, at: int, address: int, commons: Mapping[int, "_CieInfo"]) -> UnwindEntry | None:

@@ -76,7 +76,7 @@ def _for_users(target: ObjectTarget, message: str) -> str:
 
 def _check_extension(target: FileTarget, temporary: str) -> None:
     """Read back a written file that has got an added segment, before it gets its name."""
-    if target.is_extended:  # Only then is pyelftools worth importing.
+    if target.is_extended:
         from markpatch.targets.file.verification import check_extended
 
         check_extended(target.original, temporary)

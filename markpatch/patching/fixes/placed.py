@@ -64,6 +64,8 @@ class PlacedFixes:
         self._bias = space.load_bias(elf)
         self._got = space.data_address & -_PAGE  # Some code counts to its GOT entries from the start of a page.
         self._open: dict[str, int] = {}
+        # After `finish`: the code that stops the constructors and destructors from being called, by its address.
+        self.off_switches: dict[int, bytes] = {}
 
     def pointer_to(self, name: str) -> int:
         """Return the address, with its mode bit, of the function that `Fixes.function` gives for a name."""
@@ -95,6 +97,8 @@ class PlacedFixes:
         refusals = [why for fixup in plan.references.fixups if (why := self._apply(fixup, contents[fixup.piece]))]
         if refusals:
             raise RefusedError(*dict.fromkeys(refusals))
+        for runner in filter(None, (plan.constructors, plan.destructors)):
+            self._add_off_switches(runner.piece)
         for piece, data in contents.items():
             if data:
                 (space.write_data if piece.is_writable else space.rewrite_code)(piece.address, bytes(data))
@@ -152,6 +156,15 @@ class PlacedFixes:
         if not all(map(fixup.kind.fits, (distance & -4, distance + 2 & -4) if mask else (distance,))):
             return None
         return self._architecture.linking.fill(fixup.type, code, pointer + fixup.addend, place, mode_bit)
+
+    def _add_off_switches(self, runner: LinkPiece) -> None:
+        """Record how to point a runner's calls of the fix's own functions at the runner's own return."""
+        leave = InPiece(runner, runner.size - len(self._architecture.static_linking.leave.code))
+        for fixup in self._plan.references.fixups:
+            if fixup.piece is runner and not isinstance(fixup.target, OpenName):
+                code = self._branch(fixup, leave, runner.contents[fixup.offset : fixup.offset + fixup.kind.field.size])
+                assert code
+                self.off_switches[runner.address + fixup.offset] = code
 
     def _write_word(self, word: LoadedWord) -> None:
         space, address, value = self.space, word.piece.address + word.offset, word.value

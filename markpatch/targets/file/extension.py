@@ -36,7 +36,14 @@ from markpatch.targets.file.layout import (
 from markpatch.targets.file.movable_sections import TABLE_TAGS, moved_contents
 from markpatch.targets.file.registered_frames import lead_into_copy, move_index_bounds
 from markpatch.targets.file.symbols import AddedSymbols
-from markpatch.targets.unwind.frames import AddedFrames, FrameSection, SearchTable, own_entries, read_search_table
+from markpatch.targets.unwind.frames import (
+    AddedFrames,
+    FrameSection,
+    SearchTable,
+    own_entries,
+    own_outline,
+    read_search_table,
+)
 from markpatch.targets.unwind.index import IndexWriter
 from markpatch.targets.unwind.inherited import InheritedFrames
 from markpatch.targets.unwind.relays import with_relays
@@ -107,7 +114,8 @@ class Extension:
         A copy of the unwind entries at its end is dropped, and written again after the new code.
         """
         copy = self._elf.section_named(FRAMES_SECTION)
-        self._rewrites_frames = bool(copy and segment.address < copy.address < segment.end and self._own_frames)
+        is_copy = copy is not None and segment.address < copy.address < segment.end
+        self._rewrites_frames = is_copy and bool(own_outline(self._elf) or self._own_frames)
         return copy.address if copy and self._rewrites_frames else segment.end
 
     def _check_data_fits(self, size: int) -> None:
@@ -322,6 +330,21 @@ class Extension:
 
     def _unwind_tables(self, address: int, inherited: InheritedFrames) -> Iterator[tuple[str, bytes]]:
         """Yield the name and the contents of the new .eh_frame, and then of the new .eh_frame_hdr if there is one."""
+        outline = None if self._relays else own_outline(self._elf)
+        if outline is None or self._table is None:
+            yield from self._rebuilt_unwind_tables(address, inherited)
+            return
+        section = FrameSection(address)
+        section.add_block(outline)
+        rows = [
+            row for row in section.add_rules(self._frames, self._elf.pointer_size) if row[0] not in inherited.starts
+        ]
+        contents, moved = section.contents(), range(outline.address, outline.address + len(outline.data))
+        yield FRAMES_SECTION, contents
+        yield TABLE_SECTION, self._table.pack_copy(address + len(contents), moved, address, [*inherited.rows, *rows])
+
+    def _rebuilt_unwind_tables(self, address: int, inherited: InheritedFrames) -> Iterator[tuple[str, bytes]]:
+        """Do as `_unwind_tables`, entry by entry, which lets an entry grow for a relay and needs no search table."""
         is_copied = self._own_frames is not None
         if not is_copied and self._elf.sections:
             self.notices.append(f"{self._elf.path}: its .eh_frame cannot be copied, so debuggers stop at added code")

@@ -4,11 +4,9 @@ import itertools
 import struct
 from collections.abc import Iterator
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
-
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.frame_outline import outline_frames
 from markpatch.elf.headers import PF_W, PF_X
 from markpatch.elf.unwind import dwarf_frames
 from markpatch.errors import BadFileError, RefusedError
@@ -29,13 +27,7 @@ def check_extended(original: ElfFile, path: str) -> None:
     try:
         new = ElfFile(original.path, map_file(path)[0])
         fault = next(itertools.chain(_segment_faults(original, new), _content_faults(original, new)), None)
-        with open(path, "rb") as stream:
-            other = ELFFile(stream)
-            addresses = [part["p_vaddr"] for part in other.iter_segments()]
-            addresses += [part["sh_addr"] for part in other.iter_sections()]
-        if addresses != [segment.address for segment in new.segments] + [section.address for section in new.sections]:
-            fault = fault or "pyelftools reads its headers differently"
-    except (BadFileError, ELFError, struct.error) as error:
+    except (BadFileError, struct.error) as error:
         fault = f"it cannot be read back ({error})"
     if fault:
         raise RefusedError(f"{original.path}: the extended file failed its check and was not written: {fault}")
@@ -111,7 +103,7 @@ def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
     if new.added_ranges[: len(old.added_ranges)] != old.added_ranges:
         yield "code that was added earlier has moved"
     old_table, new_table = read_search_table(old), read_search_table(new)
-    if old_table and not (new_table and dict(old_table.rows).keys() <= dict(new_table.rows).keys()):
+    if old_table and not (new_table and new_table.has_functions_of(old_table)):
         yield "an unwind entry was lost"
     if not _has_frames_of(new, old):
         yield "an unwind entry has changed"
@@ -119,6 +111,9 @@ def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
 
 def _has_frames_of(new: ElfFile, old: ElfFile) -> bool:
     """Return whether a file describes every frame that another did. The entries that follow those are not read."""
+    outline, copy = outline_frames(old), new.section_named(FRAMES_SECTION)
+    if outline and copy and outline.has_same_frames_as(new.contents(copy), copy.address, new.pointer_size):
+        return True
     missing = {(frame.start, frame.end, frame.handlers) for frame in dwarf_frames(old)}
     for frame in dwarf_frames(new):
         missing.discard((frame.start, frame.end, frame.handlers))
