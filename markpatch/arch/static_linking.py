@@ -5,6 +5,7 @@ import enum
 from collections.abc import Collection, Mapping
 
 from markpatch.arch.linking import RelocationKind
+from markpatch.arch.neutral import Instruction
 from markpatch.classes import NamedTuple
 
 
@@ -76,6 +77,8 @@ class StaticLinking(abc.ABC):
     data_slack: int  # the addresses to leave free for the data of later fixes: a small part of a jump's reach
     landing_pad_flag = ""  # has a compiler write landing pads
 
+    private_convention = ""  # how to declare a static function to which a compiler has given register arguments
+
     @abc.abstractmethod
     def compiler_flags(self, has_protection: bool, mode_bit: int, header_flags: int) -> list[str]:
         """Return the flags that suit code to a file.
@@ -90,6 +93,10 @@ class StaticLinking(abc.ABC):
 
     def can_change_mode(self, type: int) -> bool:
         """Return whether a branch with a type of relocation can be made to arrive in either instruction set."""
+        return False
+
+    def ignores_old_value(self, instruction: Instruction) -> bool:
+        """Return whether an instruction that seems to read the register which it sets is only there to set it."""
         return False
 
     def is_absolute_got_operand(self, type: int, before: bytes) -> bool:

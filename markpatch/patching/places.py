@@ -58,9 +58,11 @@ def _number(text: str) -> int:
 
 
 def definitions(elf: ElfFile, name: str) -> list[Symbol]:
-    """Return the symbols of a name that a file defines, one for each address."""
+    """Return the symbols of a name that a file defines, one for each address. A fix's namesakes do not count."""
     symbols = elf.symbols.named(name) + elf.symbols.starting_with(name.encode(errors="replace") + b"@")
-    return list({symbol.value: symbol for symbol in symbols if symbol.is_defined and symbol.type != STT_FILE}.values())
+    symbols = [symbol for symbol in symbols if symbol.is_defined and symbol.type != STT_FILE]
+    own = [symbol for symbol in symbols if not any(start <= symbol.value < end for start, end in elf.added_ranges)]
+    return list({symbol.value: symbol for symbol in own or symbols}.values())
 
 
 def near_names(files: Sequence[ElfFile], name: str) -> str:

@@ -12,6 +12,7 @@ import zlib
 
 import zstandard
 from support.generated_values import generate_main, generate_unit
+from support.linking import link
 from support.loaders import loader_program
 from support.tools import FIXTURES, ISAS, build, build_text, check, cli, fixture_build
 from support.tracing import WRITERS, GivenEventTypes
@@ -128,6 +129,26 @@ def objects(directory):
                 lambda: markpatch.fence(path, before="store_fetch", output=output),
             ]
         )
+
+    return target
+
+
+def fixes(directory):
+    """The object files of fixes, as they are linked into a program."""
+    sources, cases = FIXTURES / "linking", []
+    ways = [("x86_64", "gcc"), ("i386", "clang"), ("aarch64", "gcc"), ("thumb", "gcc")]
+    for isa, cc in ways:
+        for program, fix in (("target.c", "plain_fix.c"), ("throwing_target.cpp", "throwing_fix.cpp")):
+            built = build(directory / f"{isa}-{program}.out", sources / program, "-O1", isa=isa)
+            fix_object = build(directory / "fix.o", sources / fix, "-c", "-O2", "-fPIC", isa=isa, cc=cc)
+            cases.append((built, _seed(fix_object)))
+    path, output = directory / "input.o", directory / "output"
+
+    def target(chance):
+        program, seed = chance.choice(cases)
+        path.unlink(missing_ok=True)
+        path.write_bytes(mutate(chance, *seed))
+        yield lambda: link(program, path, output=output)
 
     return target
 
@@ -335,6 +356,7 @@ _MAKERS = (
     debug_information,
     binaries,
     objects,
+    fixes,
     assembly,
     operands,
     formats,

@@ -14,6 +14,7 @@ from support.tools import ISAS
 # Of these tests, `make test` runs one case for each instruction set. They cover files, objects, the runtime and,
 # where no emulator is needed, processes. Names are FILE::FUNCTION, without the folder, the suffix and `test_`.
 ON_EVERY_ISA = {
+    "linked_fixes::a_fix_uses_its_own_data_and_the_targets",
     "trace::every_kind_of_value",
     "outside::the_executables_probe_in_a_library",
     "matrix::build",
@@ -55,6 +56,7 @@ SLOW = {
 # Of these cross products, only enough cases run for each pair of values to meet once: each compiler with each linker,
 # each linker with each instruction set, and so on.
 PAIRWISE = {
+    "linked_fixes::objects_from_any_compiler_and_flags",
     "matrix::build",
     "audit_clean::matrix",
     "audit_clean::jump_tables_and_cold_parts",

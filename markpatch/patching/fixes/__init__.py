@@ -8,6 +8,7 @@ cannot bind to a file's static names or add to its dynamic tables. LIEF moves a 
     definitions.py     has the records: a piece, and all that a name can stand for
     resolver.py        finds what each name stands for: in the fixes, in the target (target_names.py), in a library,
                        or in the compiler's archives (archives.py)
+    conventions.py     finds the static functions that do not follow the calling convention
     references.py      turns each relocation into a fixup, and makes the GOT entries and stubs that it needs
     linker.py          runs those steps, and lays the pieces out
     placed.py          fills in the fixups, and writes the result

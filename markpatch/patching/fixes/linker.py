@@ -11,7 +11,7 @@ from markpatch.patching.fixes.reading import Fixes
 from markpatch.patching.fixes.references import References
 from markpatch.patching.fixes.resolver import NameResolver
 from markpatch.patching.fixes.sections import CONSTRUCTORS, DESTRUCTORS, MOST_BYTES, FixObject
-from markpatch.patching.fixes.space import LinkNeeds, LinkSpace, LinkTarget
+from markpatch.patching.fixes.space import PERSONALITY_ROUTINES, LinkNeeds, LinkSpace, LinkTarget
 from markpatch.patching.instructions import CodeMap
 
 _SMALLEST_PAGE = 4096
@@ -78,9 +78,18 @@ class FixLinker:
                 f"{owner.path}: has no landing pads, which {elf.path} needs for {pads.name}; "
                 f"compile it with {elf.architecture.static_linking.landing_pad_flag}"
             )
+        if owner.has_calls and not owner.has_unwind_rules and self._uses_exceptions():
+            yield (
+                f"{owner.path}: has no unwind tables, so an exception of {elf.path} that reached it would end the "
+                "program; compile it with -funwind-tables"
+            )
         for piece in owner.pieces.values():
             if piece.name.isidentifier() and elf.section_named(piece.name):
                 yield f"{owner.path}: its section {piece.name} cannot join that of {elf.path}, which cannot grow"
+
+    def _uses_exceptions(self) -> bool:
+        tables = self._elf.dynamic_symbols, self._elf.symbols
+        return any(table.named(name) for table in tables for name in (PERSONALITY_ROUTINES[0], "__cxa_throw"))
 
     def _add_object(self, owner: FixObject) -> Iterator[str]:
         """Add an object file's pieces and references. Yields a message for each name that cannot be linked."""

@@ -15,7 +15,7 @@ from markpatch.patching.fixes.definitions import InPiece, LinkPiece
 
 FRAMES = ".eh_frame"
 CONSTRUCTORS, DESTRUCTORS = ".init_array", ".fini_array"
-MOST_BYTES = 256 << 20
+MOST_BYTES = 64 << 20  # of code and data, with the .bss, all of which is held in memory several times over
 _LARGEST_ALIGNMENT = 1 << 16
 _FOR_OTHER_LINKERS = (
     ".note.gnu.property",
@@ -86,6 +86,22 @@ class FixObject:
     def defined(self) -> list[Symbol]:
         """The symbols that the file defines."""
         return [symbol for symbol in self.symbols if symbol.is_defined and symbol.type not in (STT_FILE, STT_SECTION)]
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether the code branches to any function."""
+        return any(each.kind.formula is Formula.BRANCH for table in self.relocations.values() for each in table)
+
+    @property
+    def has_unwind_rules(self) -> bool:
+        """Whether the file tells a program's own unwinder how to unwind any of its code."""
+        index = self.elf.architecture.unwind_index
+        if index is None:
+            return any(piece.name == FRAMES and piece.size for piece in self.pieces.values())
+        tables = (
+            piece for number, piece in self.pieces.items() if self.elf.sections[number].type == index.segment_type
+        )
+        return any(row.entry is not None for table in tables for row in index.compiled_rows(table.contents, 0)[0])
 
     def _piece(self, index: int, section: Section) -> LinkPiece:
         """Return a section as a piece. Constants that hold addresses are writable, since loading may change them."""

@@ -11,6 +11,8 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.unwind import UnwindEntry
 from markpatch.patching.target import ScratchRegion
 
+PERSONALITY_ROUTINES = ("__gxx_personality_v0", "__gcc_personality_v0")  # Code with exception handlers names one.
+
 
 class ImportedSymbol(NamedTuple):
     """A symbol whose address the dynamic linker decides: another file's, or one that another file may interpose."""

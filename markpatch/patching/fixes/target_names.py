@@ -52,6 +52,8 @@ class TargetNames:
                 f"{self._elf.path} has {len(symbols)} statics of that name ({shown}); "
                 f"choose one with --define {name}=PLACE"
             )
+        if symbols and symbols[0].type == STT_FUNC:
+            self._check_convention(symbols[0])
         return self._definition(symbols[0]) if symbols else None
 
     def copies_of(self, name: str) -> list[str]:
@@ -86,6 +88,20 @@ class TargetNames:
         data = self._elf.section_named(".data")
         is_handle = data and data.size >= self._elf.pointer_size and self._elf.pointer(data.address) == data.address
         return InTarget(data.address) if data and is_handle else None
+
+    def _check_convention(self, function: Symbol) -> None:
+        """Raise CannotLinkError if a static function does not take its arguments where the ABI puts them."""
+        architecture = self._elf.architecture
+        if not architecture.static_linking.private_convention:
+            return
+        from markpatch.patching.fixes.conventions import takes_register_arguments
+
+        if takes_register_arguments(self._code_map.program, architecture.instruction_sets[0], function.value):
+            raise CannotLinkError(
+                "it is static, and the compiler has moved its arguments into registers; declare it "
+                f"{architecture.static_linking.private_convention}, and say so with "
+                f"--define {function.name.partition('.')[0]}={function.name}"
+            )
 
     def _by_name(self, place: str) -> Definition | None:
         """Return what a PLACE stands for if it is just one symbol's name, with or without its source file's."""

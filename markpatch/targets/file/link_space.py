@@ -9,7 +9,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_GNU_EH_FRAME
 from markpatch.elf.unwind import UnwindEntry
 from markpatch.errors import RefusedError
-from markpatch.patching.fixes.space import ImportedSymbol, LinkNeeds, LinkSpace
+from markpatch.patching.fixes.space import PERSONALITY_ROUTINES, ImportedSymbol, LinkNeeds, LinkSpace
 from markpatch.patching.steps import SetPointer
 from markpatch.targets.file.added_segment import AddedSegment
 from markpatch.targets.file.dynamic import DynamicEditor
@@ -52,10 +52,6 @@ class LinkedSegment(AddedSegment, LinkSpace):
             self._relocate(address, kind, None, 0 if word is ThreadWord.MODULE else variable)
 
     def add_compiled_frames(self, entries: Sequence[UnwindEntry]) -> None:
-        elf = self._elf
-        if any(entry.frame and entry.frame.handlers for entry in entries):
-            is_registered = not elf.needed and elf.section_named(".eh_frame")
-            self._check_unwinder_finds(bool(elf.segment_of_type(PT_GNU_EH_FRAME) or is_registered))
         self._frames.compiled += entries
 
     def add_index_rows(self, rows: Sequence[AddedRow]) -> None:
@@ -67,10 +63,13 @@ class LinkedSegment(AddedSegment, LinkSpace):
     def replace_first_destructor(self, pointer: int) -> int:
         return self._replace_last("destructor", ".fini_array", dt.DT_FINI_ARRAY, dt.DT_FINI_ARRAYSZ, pointer)
 
-    def _check_unwinder_finds(self, has_table: bool) -> None:
-        if not has_table:
+    def _check_has_unwind_table(self) -> None:
+        """Refuse a fix that has exception handlers, if no program header could lead an unwinder to them."""
+        index = self._elf.architecture.unwind_index
+        if self._elf.segment_of_type(index.segment_type if index else PT_GNU_EH_FRAME) is None:
             raise RefusedError(
-                f"{self._elf.path}: has no table of unwind entries, so the fix's exception handlers would never run"
+                f"{self._elf.path}: has no unwind table, so the fix's exception handlers would never be found; "
+                "compile the fix with -fno-exceptions"
             )
 
     def _replace_last(self, role: str, section_name: str, start_tag: int, size_tag: int, pointer: int) -> int:
@@ -100,6 +99,8 @@ class LinkedSegment(AddedSegment, LinkSpace):
         """Add a dynamic relocation. The word holds the addend too, for the tables that have none."""
         if self._dynamic is None:
             raise RefusedError(f"{self._elf.path}: has no dynamic section, so nothing would relocate the fix's data")
+        if symbol and symbol.name in PERSONALITY_ROUTINES:
+            self._check_has_unwind_table()
         self._write_word(address, addend)
         self._dynamic.relocate(address, kind, _index_of(symbol, self._dynamic) if symbol else 0, addend)
 

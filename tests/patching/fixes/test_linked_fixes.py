@@ -1,39 +1,21 @@
 """Fixes are linked into files of every kind, and the results are run."""
 
+import re
+
 import pytest
 from support.extension import MODES, load, strip
-from support.linking import link
-from support.tools import FIXTURES, ISAS, build, build_text, capture, run
+from support.linking import SOURCES, link, output_of, target, written
+from support.tools import ISAS, build, build_text, capture, check, need, run, run_compiler
 
-SOURCES = FIXTURES / "linking"
+from markpatch.errors import RefusedError
+
 PLAIN = "two 0 0 12 1 8 12 5 2 1024 13\n42 6 8 4 1\nfinished\n"
 IMPORTING = "/ 0 5.66 0 1 1 1 18\n40 5 7 3 {}\nleft\n"
 THROWING = "+global\nfix caught own\nfix caught theirs\n+local\n-local\nmain caught passing 3\n-global\n"
-# The program takes copies of the library's variables, and interposes its function.
-MAIN = """
-extern int shared_count;
-int work(const char *);
-int main(int count, char **arguments) { return work(arguments[count - 1]) + (shared_count < 40); }
-"""
-
-
-def target(folder, isa="x86_64", mode="pie", *flags, **options):
-    """Build the target. Returns the file to patch, and the program to run."""
-    source = SOURCES / "target.c"
-    path = build(folder / "target", source, "-O1", "-Wl,--build-id", *MODES[mode], *flags, isa=isa, **options)
-    if mode != "shared":
-        return path, path
-    return path, build_text(folder, MAIN, path, "-fno-pie", "-no-pie", name="main", isa=isa)
 
 
 def fix_object(folder, name, *flags, **options):
     return build(folder / "fix.o", SOURCES / name, "-c", *flags, **options)
-
-
-def output_of(program, isa="x86_64"):
-    result = run(program, isa=isa)
-    assert (result.returncode, result.stderr) == (0, "")
-    return result.stdout
 
 
 @pytest.mark.parametrize("mode", ["pie", "nopie", "shared", "static", "staticpie"])
@@ -67,3 +49,205 @@ def test_exceptions_are_thrown_and_caught_in_a_fix_and_pass_through_it(tmp_path,
     path = build(tmp_path / "target", SOURCES / "throwing_target.cpp", "-O1", *MODES[mode], isa=isa)
     link(path, fix_object(tmp_path, "throwing_fix.cpp", "-O2", "-fPIC", isa=isa))
     assert output_of(path, isa) == THROWING
+
+
+@pytest.mark.parametrize("flags", ["-O0 -fPIC", "-O2 -fPIE", "-Os -fpic -ffunction-sections -fdata-sections -fcommon"])
+@pytest.mark.parametrize("cc", ["gcc", "clang"])
+@pytest.mark.parametrize("isa", ISAS)
+def test_objects_from_any_compiler_and_flags(tmp_path, isa, cc, flags):
+    path, _ = target(tmp_path, isa)
+    link(path, fix_object(tmp_path, "plain_fix.c", *flags.split(), "-fstack-protector-all", isa=isa, cc=cc))
+    assert output_of(path, isa) == PLAIN
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_an_object_for_a_fixed_address_suits_only_a_program_at_one(tmp_path, isa):
+    fix = fix_object(tmp_path, "plain_fix.c", "-O2", "-fno-pic", isa=isa)
+    assert output_of(link(target(tmp_path, isa, "nopie")[0], fix), isa) == PLAIN
+    if isa != "aarch64":  # whose code is the same
+        with pytest.raises(RefusedError, match="compile it with -fPIC"):
+            link(target(tmp_path, isa)[0], fix)
+
+
+@pytest.mark.parametrize("ld", ["gold", "lld", "mold"])
+def test_targets_from_other_linkers(tmp_path, ld):
+    path, _ = target(tmp_path, ld=ld)
+    link(path, fix_object(tmp_path, "importing_fix.c", "-O2", "-fPIC"))
+    assert output_of(path) in map(IMPORTING.format, (0, 22))
+
+
+@pytest.mark.parametrize(("isa", "other"), [("arm", "thumb"), ("thumb", "arm")])
+def test_a_fix_may_be_in_the_other_mode(tmp_path, isa, other):
+    path, _ = target(tmp_path, isa)
+    assert output_of(link(path, fix_object(tmp_path, "plain_fix.c", "-O2", "-fPIC", isa=other)), isa) == PLAIN
+
+
+@pytest.mark.parametrize("mode", ["pie", "shared"])
+@pytest.mark.parametrize(
+    ("isa", "flag"),
+    [
+        ("x86_64", "-mtls-dialect=gnu2"),
+        ("i386", "-mtls-dialect=gnu2"),
+        ("aarch64", "-mtls-dialect=trad"),
+        *((isa, "-ftls-model=initial-exec") for isa in ISAS),
+    ],
+)
+def test_each_way_to_a_thread_local(tmp_path, isa, flag, mode):
+    path, program = target(tmp_path, isa, mode)
+    link(path, fix_object(tmp_path, "plain_fix.c", "-O2", "-fPIC", flag, isa=isa))
+    assert output_of(program, isa) == PLAIN
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_program_reads_a_librarys_thread_local_in_each_thread(tmp_path, isa):
+    library = build_text(
+        tmp_path, "__thread int theirs = 3; int pad(void) { return 0; }", "-shared", "-fPIC", name="lib.so", isa=isa
+    )
+    path, _ = target(tmp_path, isa, "pie", "-Wl,--no-as-needed", library)
+    text = """#include <pthread.h>
+    #include <stdio.h>
+    extern __thread int theirs, per_thread;
+    static void *show(void *unused) { printf("%d %d\\n", theirs++, per_thread++); return unused; }
+    int run(void) {
+        pthread_t other;
+        return show(0) || pthread_create(&other, 0, show, 0) || pthread_join(other, 0) || show(0);
+    }
+    """
+    assert output_of(link(path, written(tmp_path, text)), isa).startswith("3 7\n3 7\n4 8\n")
+
+
+def test_a_library_calls_the_function_that_interposes_its_own(tmp_path):
+    path, _ = target(tmp_path, mode="shared")
+    text = 'int work(const char *); int thrice(int value) { return -value; } int main(void) { return work(""); }'
+    program = build_text(tmp_path, text, path, name="interposer")
+    link(
+        path,
+        written(
+            tmp_path, "extern int hidden_count; int thrice(int); int run(void) { return hidden_count = thrice(2); }"
+        ),
+    )
+    assert output_of(program) == "40 -2 7 3 0\n"
+
+
+def test_several_fixes_share_their_names(tmp_path):
+    first = """int printf(const char *, ...), other(void), common;
+    __attribute__((weak)) int chosen(void) { return 1; }
+    int run(void) { other(); return printf("%d %d\\n", chosen(), common); }"""
+    second = (
+        "int common, shared_count; int chosen(void) { return 2; } int other(void) { return common = shared_count; }"
+    )
+    flags = "-c", "-fPIC", "-fcommon"
+    fixes = [build_text(tmp_path, text, *flags, name=f"{number}.o") for number, text in enumerate((first, second))]
+    assert output_of(link(target(tmp_path)[0], *fixes)).startswith("2 40\n")
+
+
+@pytest.mark.parametrize("isa", ["x86_64", "aarch64", "thumb"])
+def test_a_second_fix_with_much_data_does_not_bind_to_the_first(tmp_path, isa):
+    path, _ = target(tmp_path, isa)
+    link(path, fix_object(tmp_path, "plain_fix.c", "-O2", "-fPIC", isa=isa))
+    with pytest.raises(RefusedError, match="cannot link 'choose'"):
+        link(path, written(tmp_path, "int choose(int); int run(void) { return choose(1); }"))
+    text = """#include <stdio.h>
+    #include <unistd.h>
+    static volatile char large[1 << 20];
+    __attribute__((constructor)) static void start(void) { large[sizeof large - 1] = getppid() > 0; }
+    int run(void) { return printf("second %d\\n", large[sizeof large - 1]); }"""
+    link(path, written(tmp_path, text), hook="second_hook")
+    assert output_of(path, isa) == PLAIN.replace("finished", "second 1\nfinished")
+
+
+@pytest.mark.parametrize("isa", ["x86_64", "aarch64", "thumb"])
+def test_a_fix_in_cxx_brings_its_library_to_a_program_in_c(tmp_path, isa):
+    text = """#include <iostream>
+    #include <string>
+    static std::string greeting = "a greeting that is too long to be kept inline";
+    extern "C" int run() {
+        try { return greeting.at(100); }
+        catch (const std::out_of_range &) { std::cout << greeting.size() << std::endl; }
+        return 0;
+    }"""
+    path = link(target(tmp_path, isa)[0], written(tmp_path, text, "fix.cpp"))
+    assert output_of(path, isa).startswith("45\n")
+    assert "libstdc++.so.6" in load(path).needed
+
+
+def test_a_stripped_library_runs_the_destructors_of_a_fix_when_it_is_closed(tmp_path):
+    path, _ = target(tmp_path, mode="shared")
+    hook = load(path).symbols.named("hook")[0].value
+    strip(path, "gnu")
+    text = """#include <stdio.h>
+    #include <stdlib.h>
+    static void leave(void) { puts("left"); }
+    int run(void) { return atexit(leave); }"""
+    link(path, written(tmp_path, text), hook=hook)
+    main = """#include <dlfcn.h>
+    #include <stdio.h>
+    int main(int count, char **arguments) {
+        void *library = dlopen(arguments[count - 1], RTLD_NOW);
+        ((int (*)(const char *))dlsym(library, "work"))("");
+        return dlclose(library) || puts("closed") < 0;
+    }"""
+    assert check(build_text(tmp_path, main, name="opener"), path).split("\n")[1:] == ["left", "closed", ""]
+
+
+def test_a_file_without_versions_gets_the_default_ones(tmp_path):
+    text = "static int idle(void) { return 1; } int (*volatile hook)(void) = idle; int work(void) { return hook(); }"
+    flags = "-shared", "-fPIC", "-nostdlib", "-Wl,--build-id,--no-as-needed", "-lc"
+    path = build_text(tmp_path, text, *flags, name="lib.so")
+    program = build_text(tmp_path, "int work(void); int main(void) { return work(); }", path)
+    assert "VERNEED" not in check("readelf", "-d", path)
+    fix = written(tmp_path, '#include <stdlib.h>\nint run(void) { return !realpath("/", 0); }')
+    link(path, fix, hook="hook")
+    assert output_of(program) == ""
+
+
+def test_a_musl_program_imports_from_musl(tmp_path):
+    need("musl-gcc")
+    run_compiler("musl-gcc", "-O1", SOURCES / "target.c", "-o", tmp_path / "target")
+    link(tmp_path / "target", SOURCES / "plain_fix.c")
+    assert output_of(tmp_path / "target") == PLAIN
+
+
+def test_a_function_without_a_landing_pad_is_called_through_a_pointer(tmp_path):
+    flags = "-mbranch-protection=standard", "-nostartfiles", "-Wl,-z,force-bti"
+    text = """void _exit(int);
+    __attribute__((used, target("branch-protection=none"))) static int twice(int value) { return 2 * value; }
+    static int idle(void) { return 1; }
+    int (*volatile hook)(void) = idle;
+    void _start(void) { _exit(hook()); }"""
+    path = build_text(tmp_path, text, *flags, isa="aarch64")
+    fix = """int twice(int), abs(int), (*volatile both[])(int) = {twice, abs};
+    int run(void) { return both[1](both[0](-21)); }"""
+    with pytest.raises(RefusedError, match=r"has no landing pads.*-mbranch-protection=standard"):
+        link(path, build_text(tmp_path, fix, "-c", "-fPIC", name="fix.o", isa="aarch64"))
+    link(path, written(tmp_path, fix))
+    assert load(path).needs_landing_pads
+    assert run(path, isa="aarch64").returncode == 42
+
+
+def test_gdb_names_the_functions_of_a_fix(tmp_path):
+    need("gdb")
+    text = """int twice(int);
+    __attribute__((noinline)) static int helper(void) { return twice(1) + 1; }
+    int run(void) { return helper() + 1; }"""
+    path = link(target(tmp_path)[0], written(tmp_path, text))
+    printed = check("gdb", "-nx", "-batch", "-ex", "break twice", "-ex", "run", "-ex", "bt", path)
+    assert re.findall(r"^#\d.* in (\w+)", printed, re.MULTILINE) == ["twice", "helper", "run", "work", "main"]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_thread_is_cancelled_in_a_fix(tmp_path, isa):
+    text = """#include <pthread.h>
+    #include <stdio.h>
+    #include <unistd.h>
+    static void clean(void *text) { puts(text); }
+    static void *wait_forever(void *unused) {
+        pthread_cleanup_push(clean, "cleaned");
+        pthread_cancel(pthread_self());
+        pause();
+        pthread_cleanup_pop(0);
+        return unused;
+    }
+    int run(void) { pthread_t other; return pthread_create(&other, 0, wait_forever, 0) || pthread_join(other, 0); }"""
+    fix = build_text(tmp_path, text, "-c", "-O2", "-fPIC", "-fexceptions", name="fix.o", isa=isa)
+    assert output_of(link(target(tmp_path, isa)[0], fix), isa).startswith("cleaned\n")
