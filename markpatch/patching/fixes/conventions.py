@@ -15,7 +15,8 @@ _MOST_STEPS = 400
 def takes_register_arguments(program: Program, isa: InstructionSet, start: int) -> bool:
     """Return whether some path from a function's start reads an argument register that it has not set."""
     linking, body = isa.architecture.static_linking, _after_pushes(program, isa, start)
-    waiting, seen = [(start, frozenset(isa.argument_registers))], set()
+    waiting = [(start, frozenset(isa.argument_registers))]
+    seen: set[tuple[int, frozenset[str]]] = set()
     while waiting and len(seen) < _MOST_STEPS:
         address, unset = state = waiting.pop()
         instruction = program.instruction(isa.name, address) if unset and state not in seen else None
