@@ -210,7 +210,7 @@ class Listing:
     markers: tuple[Marker, ...]
     notices: tuple[str, ...] = ()
     functions: Functions | None = None
-    patches: tuple[NamedPatch, ...] = ()  # oldest first
+    patches: tuple[NamedPatch, ...] = ()  # a file's, oldest first, and then those made in the process, by name
 
 
 @dataclass(frozen=True, slots=True)

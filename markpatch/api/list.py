@@ -4,6 +4,7 @@ The code for processes is imported only where it is needed, so that listing a fi
 """
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from markpatch.api import PathLike
@@ -22,6 +23,7 @@ from markpatch.model import Listing, NamedPatch
 from markpatch.progress import tracked, working
 
 if TYPE_CHECKING:
+    from markpatch.targets.process.live_patches.records import LivePart
     from markpatch.targets.process.patch_sets import PatchSets
 
 
@@ -39,7 +41,8 @@ def list_markers(*paths: PathLike, origins: bool = True, libs: bool = False) -> 
 
 @working("listing")
 def list_process(pid: int) -> list[Listing]:
-    """Return the markers of a process's executable, and of each library that has any, as they are now."""
+    """Return the markers and the patches of a process's executable, and of each library that has any, as they are."""
+    from markpatch.targets.process.live_patches.records import read_parts
     from markpatch.targets.process.modules import Process, left_out
     from markpatch.targets.process.patch_sets import PatchSets
     from markpatch.targets.process.scratch_regions import read_regions
@@ -47,9 +50,11 @@ def list_process(pid: int) -> list[Listing]:
     with Process(pid) as process:
         modules = process.modules()
         regions = read_regions(process)
-        listings = [
-            _with_patched_probes(_listing_of(module, origins=False), PatchSets(module, regions)) for module in modules
-        ]
+        parts = [part for part in read_parts(process, modules, regions) if part.is_in_place]
+        listings = []
+        for module in modules:
+            listing = _listing_of(module, origins=False, live=[part for part in parts if part.module is module])
+            listings.append(_with_patched_probes(listing, PatchSets(module, regions)))
         notices = left_out(process, modules)
     marked = [listing for listing in listings if listing.markers or listing.patches]
     first, *others = marked or listings[:1] or [Listing(f"process {pid}", ())]
@@ -79,13 +84,19 @@ def _with_libraries(name: str, origins: bool) -> list[Listing]:
     return marked or [replace(own, notices=(f"{own.path}: neither it nor its libraries have markers or USDT probes",))]
 
 
-def _listing_of(image: Image, origins: bool = True) -> Listing:
-    """Return the markers of one file or loaded module, with notices of what could not be read."""
+def _listing_of(image: Image, origins: bool = True, live: Sequence["LivePart"] = ()) -> Listing:
+    """Return what one file or loaded module has, with notices of what could not be read. `live` are its patches."""
     table, notes = read_table(image), read_usdt(image)
     sources = Sources(image)
     found = sources.completed(find_markers(image, table, notes), origins)
     markers = tuple(published(image, marker) for marker in found)
     patches, notices = _stored_patches(image)
+    patches += tuple(NamedPatch(part.record.name, tuple(part.record.places)) for part in live)
+    notices += (
+        f"{image.path}: only a part of the patch '{part.record.name}' is in place; revert it"
+        for part in live
+        if part.is_partial
+    )
     if not markers and not patches:
         notices.append(f"{image.path}: {why_no_markers(image)}")
     if isinstance(file := image.stored, ElfFile) and file.symbol_file is file.dwarf_file is file:

@@ -2,10 +2,10 @@
 
 import functools
 import os
+from collections.abc import Iterable
 
 from markpatch.api import PathLike
 from markpatch.api.common.files import StoredTarget, change_file, destination_of, patches_of
-from markpatch.errors import MarkpatchError
 from markpatch.model import Outcome
 from markpatch.progress import working
 
@@ -18,13 +18,21 @@ def revert(
     output: PathLike | None = None,
     in_place: bool = False,
     dry_run: bool = False,
+    pid: int | Iterable[int] | None = None,
+    children: bool = False,
+    module: str | None = None,
+    wait: bool = True,
+    despite_seccomp: bool = False,
 ) -> Outcome:
-    """Take the patch of some name out of a linked or relocatable file. Any other patches stay.
+    """Take the patch of some name out of a linked or relocatable file, or out of running processes. Others stay.
 
-    Give one of `output`, `in_place` and `dry_run`.
+    For a file, give one of `output`, `in_place` and `dry_run`. `pid` and what follows it are as for `patch`.
     """
-    if path is None:
-        raise MarkpatchError(f"give the file from which to revert '{name}'")
+    if path is None or pid is not None or children or module is not None:
+        from markpatch.api.common.live_patches import LiveOptions, process_ids, revert_processes
+
+        pids = process_ids(path, pid, has_destination=output is not None or in_place)
+        return revert_processes(name, LiveOptions(pids, children, module, wait, dry_run, despite_seccomp))
     where = os.fspath(path)
     return change_file(where, destination_of(where, output, in_place, dry_run), functools.partial(_revert_file, name))
 

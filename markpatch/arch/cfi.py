@@ -118,6 +118,15 @@ def rules_past_marks(isa: InstructionSet, depths: Mapping[int, int]) -> bytes:
     return rules
 
 
+def leaf_frame(isa: InstructionSet, code: range) -> FrameRules:
+    """Return the rules for a function that uses no stack, and leaves its return address where the call has put it."""
+    columns = isa.architecture.columns
+    rules = bytes([0x0C, columns.stack, isa.pointer_size * isa.pushes_return_address])  # DW_CFA_def_cfa
+    if isa.pushes_return_address:
+        rules += bytes([0x80 | columns.return_address, 1])  # DW_CFA_offset
+    return FrameRules(code.start, code.stop, rules, columns.return_address)
+
+
 def shown_return_address(isa: InstructionSet, original: int) -> int:
     """Return the address to show as the return address for code that stands for the instruction at `original`.
 

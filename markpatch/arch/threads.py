@@ -87,6 +87,7 @@ class ThreadRules(abc.ABC):
     entered_number: str  # where ptrace shows the number of a call that has begun
     # the register sets, besides the general one, that a system call may not preserve
     fragile_sets: tuple[int, ...] = ()
+    vector_sets: tuple[int, ...]  # the register sets that hold the vector and floating-point registers
 
     calls: SystemCalls
     sleep_numbers: dict[str, int]  # calls that a stop does not disturb; futex is one too

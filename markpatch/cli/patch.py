@@ -1,10 +1,11 @@
-"""`markpatch patch` puts the user's assembly in a file."""
+"""`markpatch patch` puts the user's C, assembly or bytes in a file or in running processes."""
 
 import argparse
 from typing import Any
 
 import markpatch
-from markpatch.cli.common.edits import add_destination, destination, print_edits
+from markpatch.cli.common.edits import destination, print_edits
+from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arguments, target_name
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.terminal import counted, say, say_all
 
@@ -26,12 +27,12 @@ def register(verbs: Verbs) -> None:
     """Add `patch` to the command line."""
     parser = verbs.add_parser(
         "patch",
-        help="put your own assembly in a file",
-        usage="%(prog)s FILE (--at PLACE [--expect HEX] (--replace ASM | --insert ASM | --bytes HEX))... "
-        "(-o OUT | --in-place | --dry-run)",
+        help="put your own code in a file or in a running process",
+        usage=f"%(prog)s {TARGET_USAGE} [--with FIX]... "
+        "[--at PLACE [--expect HEX] (--replace ASM | --insert ASM | --bytes HEX)]...",
         epilog="example: markpatch patch server --at limit --replace 'mov eax, 100' -o server.new",
     )
-    parser.add_argument("file", metavar="FILE", help="an executable, library, object file, archive or kernel module")
+    add_target(parser)
     for option, value, text in (
         ("--at", "PLACE", "an instruction: its address, NAME[+OFFSET], FILE:NAME, FILE:LINE or bytes:HEX"),
         ("--expect", "HEX", "change nothing unless these bytes are there"),
@@ -55,7 +56,6 @@ def register(verbs: Verbs) -> None:
     parser.add_argument(
         "--ignore-copies", action="store_true", help="go on even if a function has inlined copies or clones"
     )
-    add_destination(parser)
     parser.set_defaults(run=_run, options=[])
 
 
@@ -102,12 +102,14 @@ def _run(arguments: argparse.Namespace) -> int:
         defines=_defines(arguments.define),
         ignore_copies=arguments.ignore_copies,
         **destination(arguments),
+        **live_arguments(arguments),
     )
+    where = target_name(arguments, outcome.processes)
     if not outcome.edits:
-        say(f"{arguments.file}: has that code already")
+        say(f"{arguments.file or where}: has that code already")
     elif arguments.dry_run:
         print_edits(outcome.edits)
     else:
-        say(f"{arguments.output or arguments.file}: patched in {counted(len(patches), 'place')}")
+        say(f"{where}: patched in {counted(len(patches), 'place')}")
     say_all(outcome.notices)
     return 0

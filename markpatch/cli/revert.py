@@ -3,7 +3,8 @@
 import argparse
 
 import markpatch
-from markpatch.cli.common.edits import add_destination, destination, print_edits
+from markpatch.cli.common.edits import destination, print_edits
+from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arguments, target_name
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.terminal import say, say_all
 
@@ -13,20 +14,19 @@ def register(verbs: Verbs) -> None:
     parser = verbs.add_parser(
         "revert",
         help="take a patch out again",
-        usage="%(prog)s NAME FILE (-o OUT | --in-place | --dry-run)",
+        usage=f"%(prog)s NAME {TARGET_USAGE}",
         epilog="example: markpatch revert fix server --in-place",
     )
     parser.add_argument("name", metavar="NAME", help="the patch's name, as `list` shows it")
-    parser.add_argument("file", metavar="FILE", help="an executable, library, object file, archive or kernel module")
-    add_destination(parser)
+    add_target(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    outcome = markpatch.revert(arguments.name, arguments.file, **destination(arguments))
+    outcome = markpatch.revert(arguments.name, arguments.file, **destination(arguments), **live_arguments(arguments))
     if arguments.dry_run:
         print_edits(outcome.edits)
     else:
-        say(f"{arguments.output or arguments.file}: reverted '{arguments.name}'")
+        say(f"{target_name(arguments, outcome.processes)}: reverted '{arguments.name}'")
     say_all(outcome.notices)
     return 0

@@ -56,6 +56,15 @@ def exported_symbol(library: ElfFile, name: str, version: str | None = None) -> 
     return None
 
 
+def version_of(elf: ElfFile, symbol: Symbol) -> str | None:
+    """Return the version that one of a file's dynamic symbols has, or asks for."""
+    number = _version_index(elf, symbol) & ~_HIDDEN
+    if number <= UNVERSIONED:
+        return None
+    requested = (_text(elf, request.name) for request in version_requests(elf) if request.number == number)
+    return next(requested, None) or version_definitions(elf).get(number)
+
+
 def _version_index(elf: ElfFile, symbol: Symbol) -> int:
     table = elf.dynamic.get(DT_VERSYM)
     return UNVERSIONED if table is None else int.from_bytes(elf.read(table + 2 * symbol.position, 2), "little")

@@ -31,6 +31,7 @@ echo hello >&${COPROC[1]}; read -r <&${COPROC[0]}
 """
 PRELUDES = {
     "live.md": RUNNING,
+    "live-patches.md": RUNNING + "echo 'int __wrap_fflush(void *file) { return 0; }' > fix.c\n",
     "trace.md": RUNNING + "pid=$PID\n",
     "runtime.md": "echo '#include <markpatch/runtime.h>\nint main(void) { mark_detach(0, 0, 0); }' > program.c\n",
 }

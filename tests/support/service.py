@@ -3,19 +3,21 @@
 from pathlib import Path
 
 import markpatch
+from markpatch.targets.process.procfs.maps import blocked_call
 from support.processes import Target, native
 from support.tools import FIXTURES, build
+from support.tracing import eventually
 
 SOURCES = FIXTURES / "live_patches"
 
 
-def build_plugin(output, isa="x86_64"):
-    return build(output, SOURCES / "plugin.c", "-O2", "-g", "-shared", "-fPIC", isa=isa)
+def build_plugin(output, *flags, isa="x86_64"):
+    return build(output, SOURCES / "plugin.c", "-O2", "-g", "-shared", "-fPIC", *flags, isa=isa)
 
 
 def build_service(directory, *flags, isa="x86_64"):
     """Build the service and its library, and return the program."""
-    library = build_plugin(directory / "libplugin.so", isa)
+    library = build_plugin(directory / "libplugin.so", isa=isa)
     flags = "-O2", "-g", "-pthread", *native(isa), *flags
     return build(directory / "service", SOURCES / "service.c", library, *flags, isa=isa)
 
@@ -29,6 +31,12 @@ class Service(Target):
     def __call__(self, *words):
         print(*words, file=self.process.stdin, flush=True)
         return int(self.process.stdout.readline())
+
+    def start(self, *words):
+        """Have the service start a thread or a child, and return its id once that is asleep."""
+        started = self(*words)
+        eventually(lambda: blocked_call(started, started))
+        return started
 
     def patch(self, *patches, **options):
         return markpatch.patch(None, patches, pid=self.pid, **options)

@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterable, Sequence
 
 from markpatch.api.common.process_switches import remove_ended_traces
 from markpatch.classes import NamedTuple
+from markpatch.elf.patch_records import patch_records
 from markpatch.errors import BadFileError, MarkpatchError, RefusedError
 from markpatch.model import Outcome
 from markpatch.patching.named_patch import PatchRequest
+from markpatch.targets.file.reverting import no_such_patch
 from markpatch.targets.process.live_patches.module_choice import matching_modules
-from markpatch.targets.process.live_patches.records import read_parts
+from markpatch.targets.process.live_patches.records import LivePart, read_parts
 from markpatch.targets.process.live_patches.switching import plan_revert
 from markpatch.targets.process.live_patches.target import AbsentError, AlreadyPatchedError, patch_process
 from markpatch.targets.process.module_cache import ModuleCache
@@ -21,6 +24,7 @@ from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.targets.process.target import ProcessTarget
 
 _TRIES = 5
+_BETWEEN_TRIES = 0.02  # seconds
 
 # Changes one process. If its second argument is true, it only refuses what it would refuse.
 _Job = Callable[[ProcessTarget, bool], Outcome]
@@ -70,8 +74,7 @@ def _revert(name: str, options: LiveOptions, target: ProcessTarget, only_checks:
     if not parts:
         if not options.dry_run and not only_checks and target.regions:
             target.release_unwinders()  # A revert that was killed may have left their hooks.
-        names = ", ".join(dict.fromkeys(f"'{part.record.name}'" for part in in_place))
-        raise AbsentError(f"{target.name}: it has no patch named '{name}'" + (f"; it has {names}" if names else ""))
+        raise AbsentError(_why_not_revertible(name, target, in_place))
     allowed = matching_modules(target.name, target.modules, options.module)
     if not any(part.module in allowed for part in parts):
         raise AbsentError(f"{target.name}: its patch '{name}' is in no module that matches '{options.module}'")
@@ -88,6 +91,13 @@ def _revert(name: str, options: LiveOptions, target: ProcessTarget, only_checks:
     elif not options.dry_run:
         target.in_helper(take_out)
     return outcome
+
+
+def _why_not_revertible(name: str, target: ProcessTarget, in_place: Sequence[LivePart]) -> str:
+    for module in target.modules:
+        if module.file and any(record.name == name for record in patch_records(module.file)):
+            return f"{target.name}: its patch '{name}' is in the file {module.path}; revert it there, and restart"
+    return str(no_such_patch(target.name, name, [part.record.name for part in in_place]))
 
 
 class _FamilyChange:
@@ -188,3 +198,4 @@ class _FamilyChange:
             except (OutOfDateError, BadFileError):  # A library looks damaged while it is being mapped.
                 if not tries_left:
                     raise
+                time.sleep(_BETWEEN_TRIES)

@@ -37,6 +37,7 @@ class _AArch64Threads(ThreadRules):
     result = "x0"
     # Setting NT_ARM_SYSTEM_CALL would make /proc show orig_x0 after the call, but current kernels then overwrite that.
     forgets_first_argument = True
+    vector_sets = (2,)  # NT_PRFPREG
     fragile_sets = (_NT_ARM_SVE,)
     calls = SystemCalls(
         mmap=222,

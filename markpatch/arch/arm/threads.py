@@ -33,6 +33,7 @@ class _ArmThreads(ThreadRules):
 
     registers = (*_CORE, "sp", "lr", "pc", "cpsr", "first_r0")
     dwarf_registers, callee_saved = registers[:16], registers[4:12]
+    vector_sets = (0x400,)  # NT_ARM_VFP
     number = entered_number = "r7"
     arguments = _CORE[:6]
     result = "r0"

@@ -61,6 +61,7 @@ class _X86Threads(ThreadRules):
     clock_symbol = "__vdso_clock_gettime"
     reach = 1 << 30
     rseq_signature = (0x53053053).to_bytes(4, "little")
+    vector_sets = (2, 0x202)  # NT_PRFPREG and NT_X86_XSTATE
     can_avoid_restart_syscall = True
     restart_yields_to_handlers = True
 

@@ -1,16 +1,23 @@
-"""The options with which `patch` and `revert` act on running processes."""
+"""The arguments that say what `patch` and `revert` act on: a file, or running processes."""
 
 import argparse
 from typing import Any
 
+from markpatch.cli.common.edits import add_destination
 from markpatch.cli.common.options import add_children, add_despite_seccomp, add_pid, only_one
 from markpatch.errors import MarkpatchError
 
-TARGET_USAGE = "(FILE (-o OUT | --in-place | --dry-run) | --pid PID... [--children] [--module GLOB] [--no-wait])"
+TARGET_USAGE = (
+    "(FILE (-o OUT | --in-place | --dry-run) | --pid PID... [--children] [--module GLOB] [--no-wait] [--dry-run])"
+)
 
 
-def add_live_options(parser: argparse.ArgumentParser) -> None:
-    """Add --pid, and the options that go with it."""
+def add_target(parser: argparse.ArgumentParser) -> None:
+    """Add FILE and where the result goes, and --pid with the options that go with it."""
+    text = "an executable, library, object file, archive or kernel module"
+    # With nargs="?", argparse would take FILE to be missing if an option came between NAME and it.
+    parser.add_argument("file", metavar="FILE", help=text).required = False
+    add_destination(parser, required=False)
     add_pid(parser)
     add_children(parser)
     parser.add_argument(
@@ -29,7 +36,7 @@ def add_live_options(parser: argparse.ArgumentParser) -> None:
 
 
 def live_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return those options as the API's keyword arguments, or none for a file. Refuses a mix of the two."""
+    """Return the options for processes as the API's keyword arguments, or none for a file. Refuses a mix of the two."""
     if arguments.pids and arguments.file is not None:
         raise MarkpatchError(f"{arguments.file}: give either a FILE or --pid")
     if arguments.pids:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from markpatch.elf.symbols import Symbol
+from markpatch.elf.symbols import STT_FUNC, Symbol
 from markpatch.errors import RefusedError
 from markpatch.names import function_name, printable
 from markpatch.patching.fixes.definitions import CannotLinkError, Definition, InPiece, InTarget, LinkPiece, OpenName
@@ -64,7 +64,7 @@ class FixLinker:
         data_size = sum(piece.size + piece.align - 1 for piece in data) if any(piece.size for piece in data) else 0
         if code_size + data_size > MOST_BYTES:
             raise RefusedError(f"{self._elf.path}: the fixes take more than the limit of {MOST_BYTES} bytes")
-        space = self._target.link_space(self._elf, LinkNeeds(code_size + extra_code, data_size))
+        space = self._target.link_space(self._elf, LinkNeeds(code_size + extra_code, data_size, self._run_by_loader()))
         self._lay_out(space, code, data)
         plan = LinkPlan(self._resolver.objects, [*code, *data], references, self._imports, constructors, destructors)
         return PlacedFixes(self._fixes, self._elf, space, plan, extra.address)
@@ -123,6 +123,18 @@ class FixLinker:
             function = InPiece(function.piece, function.offset + addend, is_function=True)
         priority = piece.name.removeprefix(f"{array}.")
         self._called_in_turn[array].append((int(priority) if priority.isdecimal() else _NO_PRIORITY, function))
+
+    def _run_by_loader(self) -> tuple[str, ...]:
+        """Return the names of the constructors and the destructors."""
+        functions = [function for array in self._called_in_turn.values() for _, function in array]
+        names = {
+            (place.piece, place.offset): _shown(symbol.name)
+            for owner in (self._resolver.objects if functions else ())
+            for symbol in owner.defined
+            if symbol.type == STT_FUNC and (place := owner.place_of(symbol))
+        }
+        own = (names.get((each.piece, each.offset)) if isinstance(each, InPiece) else None for each in functions)
+        return tuple(name or "a function with no name" for name in own)
 
     def _runner(self, array: str) -> InPiece | None:
         """Return a function that calls the constructors or the destructors, with the file's own that it replaces."""

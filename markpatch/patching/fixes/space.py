@@ -46,6 +46,7 @@ class LinkNeeds(NamedTuple):
 
     code_size: int  # at most, with any padding, but without unwind tables
     data_size: int  # of the writable bytes, which must start as zeros, at a multiple of 16
+    run_by_loader: tuple[str, ...] = ()  # the names of its constructors and destructors, for messages
 
 
 class LinkSpace(ScratchRegion):

@@ -77,7 +77,7 @@ class ImportUses:
         for relocation in self._pointers:
             if image is self._elf:
                 steps += self._relocation_steps(relocation, wrapper)
-            elif self._still_holds_import(image, relocation):
+            else:  # The target leaves out any pointer that its program has changed since.
                 pointer = wrapper + (space.load_bias(self._elf) or 0)
                 steps.append(self._pointer_step(image, "pointer", relocation.address, pointer))
         return steps
@@ -106,7 +106,3 @@ class ImportUses:
         size, texts = self._elf.pointer_size, (self._name, f"__wrap_{self._name}")
         old, new = image.read(address, size), pointer.to_bytes(size, "little")
         return SetBytes(f"{self._name} ({what})", address, old, new, *texts)
-
-    def _still_holds_import(self, image: Image, relocation: Relocation) -> bool:
-        """Return whether a pointer of a running program is as the dynamic linker left it."""
-        return True

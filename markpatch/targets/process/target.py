@@ -176,15 +176,23 @@ class ProcessTarget(Target):
 
     def new_region(self, data_size: int, code_size: int, near: Module | None = None) -> ProcessRegion:
         """Choose the addresses for a new scratch region. It is not mapped until `fill_regions`."""
-        data_size, code_size = (size + -size % GRAIN for size in (data_size, OVERHEAD + code_size))
+        data_size += -data_size % GRAIN
+        span = self.free_span(data_size + OVERHEAD + code_size, near)
+        self.regions.append(
+            ProcessRegion(self.process.architecture, span.start + data_size, data_size, len(span) - data_size)
+        )
+        return self.regions[-1]
+
+    def free_span(self, size: int, near: Module | None) -> range:
+        """Return whole pages that are free for a scratch region. The caller must add that to `regions`."""
         process, planned = self.process, [region.span for region in self.regions if not region.is_mapped]
         span, reach = (near.span, process.architecture.threads.reach) if near else (None, 0)
-        start = free_address(process, data_size + code_size, span, reach, planned)
+        size += -size % GRAIN
+        start = free_address(process, size, span, reach, planned)
         if start is None:
             where = f"within a jump's reach of {near.path}" if near else "left"
-            raise RefusedError(f"{self.name}: it has no free addresses {where}; patch the file with `markpatch enable`")
-        self.regions.append(ProcessRegion(process.architecture, start + data_size, data_size, code_size))
-        return self.regions[-1]
+            raise RefusedError(f"{self.name}: it has no free addresses {where}; patch its file instead")
+        return range(start, start + size)
 
     def probes_of(self, module: Module) -> ModuleProbes:
         """Return the probes in a module's memory, in order to switch some of them with the next commit."""

@@ -14,7 +14,9 @@ from markpatch.patching.places import Spot, definitions, find_place, parse_named
 from markpatch.regexes import regex
 from markpatch.targets.process.modules import Module
 
-_C_LIBRARY = regex(r"(lib(c|m|dl|rt|pthread|util|resolv)|ld(-linux|-musl)?[\w-]*)(-[.\d]+)?\.so[.\d]*")
+_C_LIBRARY = regex(
+    r"(lib(c|m|dl|rt|pthread|util|resolv|gcc_s|stdc\+\+|c\+\+)|ld(-linux|-musl)?[\w-]*)(-[.\d]+)?\.so[.\d]*"
+)
 _DELETED = " (deleted)"
 
 
@@ -24,7 +26,7 @@ def name_of(module: Module) -> str:
 
 
 def is_c_library(module: Module) -> bool:
-    """Return whether a module is a part of the C library, or its dynamic linker."""
+    """Return whether a module is a part of the C or C++ library, or the dynamic linker."""
     return not module.is_executable and _C_LIBRARY.fullmatch(name_of(module)) is not None
 
 
@@ -56,6 +58,32 @@ class ModuleChooser:
         self._where, self._files = where, files
         self._executable = next((module for module in files if module.is_executable), None)
         self.has_found_any = False  # whether any module has had a name that was asked for
+        self.hints: list[str] = []  # of other choices, in case the patch is refused
+
+    def for_wrappers(self, wrapped: Sequence[str]) -> ElfFile:
+        """Return the file into which the wrappers of some functions are linked. Raises RefusedError.
+
+        That is the module which defines them, so that they take every call. But the functions of the C library are
+        wrapped in the executable if that imports them, since a wrapper is likely to use the C library itself.
+        """
+        defined = {module: {it for it in wrapped if definitions(elf, it)} for module, elf in self._files.items()}
+        known = {module: defined[module].union(filter(elf.imports, wrapped)) for module, elf in self._files.items()}
+        most = max(map(len, known.values()))
+        if not most:
+            return next(iter(self._files.values()))  # The linker will say what is missing.
+        holders = [module for module in self._files if len(known[module]) == most]
+        definers = [module for module in holders if defined[module]]
+        standard = set[str]().union(*(names for module, names in defined.items() if is_c_library(module)))
+        executable = self._executable if self._executable in holders else None
+        if executable:
+            definers = [module for module in definers if module is executable or defined[module] - standard]
+        chosen = self._only_one(definers or ([executable] if executable else holders), f"{', '.join(wrapped)} is in")
+        if executable and chosen is not executable:
+            self.hints.append(
+                f"{self._where}: the fix was linked into {name_of(chosen)}; to wrap only the executable's calls, and "
+                f"to use its variables, give --module {name_of(executable)}"
+            )
+        return self._files[chosen]
 
     def find(self, place: str | int, may_be_data: bool) -> Spot:
         """Return the one address that a PLACE stands for. Raises RefusedError."""

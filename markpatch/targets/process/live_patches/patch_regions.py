@@ -5,17 +5,20 @@ So that a patch can go in and out any number of times, it is built again at the 
 gives the same bytes, the old region serves again.
 """
 
+import functools
 import hashlib
+import zlib
 from collections.abc import Sequence
 
-from markpatch.targets.process.live_patches.records import LivePart, PartRecord, PartState
-from markpatch.targets.process.live_patches.vacancy import vacate
+from markpatch.patching.fixes.space import LinkNeeds
+from markpatch.targets.process.live_patches.binding import ModuleBinder
+from markpatch.targets.process.live_patches.link_space import PartRegion
+from markpatch.targets.process.live_patches.records import STATE_SIZE, LivePart, PartRecord, PartState
+from markpatch.targets.process.live_patches.vacancy import may_be_pointed_at, vacate
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.records import record_text
-from markpatch.targets.process.scratch_regions import CODE_OFFSET, OVERHEAD, ProcessRegion
+from markpatch.targets.process.scratch_regions import CODE_OFFSET, GRAIN, OVERHEAD
 from markpatch.targets.process.target import ProcessTarget
-
-_STATE_SIZE = 16  # the first byte of the data is a PartState
 
 
 class NotIdenticalError(Exception):
@@ -26,27 +29,34 @@ class PartSpace:
     """Holds the added code and data of one part, while that is built."""
 
     def __init__(
-        self, target: ProcessTarget, module: Module, data_size: int, code_size: int, namesakes: Sequence[LivePart]
+        self, target: ProcessTarget, module: Module, binder: ModuleBinder, needs: LinkNeeds, earlier: Sequence[LivePart]
     ) -> None:
-        """`namesakes` are parts that are out and were made by the same request, whose regions may serve again."""
+        """`earlier` are parts that are out and were made by the same request, whose regions may serve again."""
         self._target = target
-        self._earlier = next(filter(self._can_serve_again, namesakes), None)
+        self._earlier = next(filter(self._can_serve_again, sorted(earlier, key=lambda it: it.may_be_in_use)), None)
+        data_size = STATE_SIZE + needs.data_size + 16
+        data_size += -data_size % GRAIN
+        size = data_size + OVERHEAD + needs.code_size
         if self._earlier is None:
-            self.region = target.new_region(_STATE_SIZE + data_size, code_size, module)
-        elif _STATE_SIZE + data_size > self._earlier.region.data_size:
-            raise NotIdenticalError
+            self.region = PartRegion(module, binder, target.free_span(size, module), data_size)
+            target.regions.append(self.region)
+        elif data_size == self._earlier.region.data_size:
+            start = self._earlier.region.span.start
+            self.region = PartRegion(module, binder, range(start, start + size), data_size)
         else:
-            old = self._earlier.region
-            self.region = ProcessRegion(module.architecture, old.start, old.data_size, OVERHEAD + code_size)
-        self.region.bias = module.bias
-        self.region.allot_data(_STATE_SIZE)
+            raise NotIdenticalError
+        self.region.allot_data(STATE_SIZE)
+        self.region.allot_data(needs.data_size)
 
     def _can_serve_again(self, part: LivePart) -> bool:
-        """Return whether a part's variables may start afresh. They may not while a thread could be using them."""
-        if not part.record.has_data or not part.may_be_in_use:
+        """Return whether a part's variables may start afresh. They may not while the program could be using them."""
+        target, variables = self._target, part.variables
+        is_left = functools.partial(vacate, target.process, target.call_resumer, [part])
+        if variables and part.may_be_in_use and (target.is_dry_run or not target.in_helper(is_left)):
+            return False
+        if zlib.crc32(target.process.read(variables.start, len(variables))) == part.record.data_checksum:
             return True
-        target = self._target
-        return not target.is_dry_run and target.in_helper(lambda: vacate(target.process, target.call_resumer, [part]))
+        return not part.record.may_run_at_exit and not may_be_pointed_at(target.process, variables)
 
     @property
     def code(self) -> bytes:
@@ -60,7 +70,7 @@ class PartSpace:
 
     @property
     def _data_start(self) -> int:
-        return self.region.span.start + _STATE_SIZE
+        return self.region.span.start + STATE_SIZE
 
     def finish(self, record: PartRecord) -> LivePart:
         """Add the part's record, and return the part as it is before the commit. Raises NotIdenticalError."""

@@ -14,6 +14,8 @@ from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.records import Record
 from markpatch.targets.process.scratch_regions import PATCH_KEY, ProcessRegion
 
+STATE_SIZE = 16  # the bytes of data that a region keeps for its PartState
+
 
 class PartState(enum.IntEnum):
     """The values of the first byte of a part's region."""
@@ -60,7 +62,9 @@ class PartRecord(NamedTuple):
     resume_points: frozenset[int]  # where its code leads back into the module's
     is_passed_once: bool  # the whole patch is one place, which no call of its function passes twice
     has_code: bool  # whether its region has any
-    has_data: bool  # whether its region has variables
+    data_size: int  # of its variables, which follow the first `STATE_SIZE` bytes of its region
+    data_checksum: int  # the CRC-32 of their first values
+    may_run_at_exit: bool  # whether its code may register a function that the program runs as it exits
     request: str  # a digest of what the user asked for
     contents: str = ""  # a digest of the other fields, and of the region's code and first data
 
@@ -78,7 +82,8 @@ class PartRecord(NamedTuple):
             "exits": sorted(self.resume_points),
             "passed_once": self.is_passed_once,
             "has_code": self.has_code,
-            "has_data": self.has_data,
+            "data": [self.data_size, self.data_checksum],
+            "at_exit": self.may_run_at_exit,
             "request": self.request,
             "contents": self.contents,
         }
@@ -97,6 +102,12 @@ class LivePart(NamedTuple):
     def added_code(self) -> range:
         """The run-time addresses of the part's own code."""
         return range(self.region.start, self.region.span.stop) if self.record.has_code else range(0)
+
+    @property
+    def variables(self) -> range:
+        """The run-time addresses of the part's own writable data."""
+        start = self.region.span.start + STATE_SIZE
+        return range(start, start + self.record.data_size)
 
     @property
     def may_be_in_use(self) -> bool:
@@ -161,7 +172,9 @@ def _part_record(stored: Record) -> PartRecord:
         resume_points=frozenset(stored["exits"]),
         is_passed_once=stored["passed_once"],
         has_code=stored["has_code"],
-        has_data=stored["has_data"],
+        data_size=stored["data"][0],
+        data_checksum=stored["data"][1],
+        may_run_at_exit=stored["at_exit"],
         request=stored["request"],
         contents=stored["contents"],
     )

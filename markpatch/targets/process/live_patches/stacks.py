@@ -30,15 +30,33 @@ class Sighting(NamedTuple):
     is_certain: bool  # False if the stack could not be unwound so far; `calls` is empty if it was not even searched
 
 
+class PointerSearch:
+    """Finds the words in some memory that may point into some spans, without looking at each."""
+
+    def __init__(self, pointer_size: int, spans: Iterable[range]) -> None:
+        self._size = pointer_size
+        granules = (range(span.start >> _GRANULE_BITS, (span.stop >> _GRANULE_BITS) + 1) for span in spans)
+        numbers = {number for each in granules for number in each}
+        self._needles = {number.to_bytes(8, "little")[: _NEEDLE_END - _GRANULE_BITS // 8] for number in numbers}
+
+    def candidates(self, start: int, data: bytes) -> Iterator[tuple[int, int]]:
+        """Yield the address and the value of each such word, and of some others. `start` must be aligned."""
+        lead = _GRANULE_BITS // 8
+        for needle in self._needles:
+            at = data.find(needle, lead) - lead
+            while at >= 0:
+                if at % self._size == 0:
+                    yield start + at, int.from_bytes(data[at : at + self._size], "little")
+                at = data.find(needle, at + lead + 1) - lead
+
+
 class StackJudge:
     """Looks for one set of run-time addresses in the stacks of one process."""
 
     def __init__(self, process: Process, unwinder: StackUnwinder, watched: Iterable[range]) -> None:
         self._process, self._unwinder, self._architecture = process, unwinder, process.architecture
         self.watched = [span for span in watched if span]
-        granules = (range(span.start >> _GRANULE_BITS, (span.stop >> _GRANULE_BITS) + 1) for span in self.watched)
-        numbers = {number for each in granules for number in each}
-        self._needles = {number.to_bytes(8, "little")[: _NEEDLE_END - _GRANULE_BITS // 8] for number in numbers}
+        self._search = PointerSearch(process.architecture.pointer_size, self.watched)
         self._follows_call = functools.cache(self._read_follows_call)
         columns = self._architecture.columns
         self._link_column = None if columns.return_address == columns.pc else columns.return_address
@@ -109,12 +127,8 @@ class StackJudge:
 
     def _words_inside(self, start: int, data: bytes) -> Iterator[tuple[int, int]]:
         """Yield the address and the value of each word of a stack that points into the watched code."""
-        size, lead = self._architecture.pointer_size, _GRANULE_BITS // 8
-        for needle in self._needles:
-            for at in _occurrences(data, needle, lead):
-                word = int.from_bytes(data[at : at + size], "little")
-                if at % size == 0 and self.is_at(word & self._unwinder.address_mask):
-                    yield start + at, word
+        mask = self._unwinder.address_mask
+        return ((at, word) for at, word in self._search.candidates(start, data) if self.is_at(word & mask))
 
     def _read_follows_call(self, pointer: int) -> bool:
         """Return whether a code pointer could be a return address."""
@@ -139,11 +153,3 @@ class StackJudge:
         if (symbol := owner.file.symbols.function_at(address - owner.bias)) and symbol.name:
             return function_name(symbol.name) or symbol.name
         return f"{owner.file.path.rpartition('/')[2]}+{address - owner.bias:#x}"
-
-
-def _occurrences(data: bytes, needle: bytes, lead: int) -> Iterator[int]:
-    """Yield each offset that is `lead` bytes before some bytes."""
-    at = data.find(needle, lead)
-    while at >= 0:
-        yield at - lead
-        at = data.find(needle, at + 1)

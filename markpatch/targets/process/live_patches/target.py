@@ -3,19 +3,24 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 
 from markpatch.analysis.loops import may_repeat
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile, map_file
+from markpatch.elf.patch_records import PatchRecord, patch_records
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.model import Edit
+from markpatch.patching.fixes.space import ImportedSymbol, LinkNeeds, LinkSpace
 from markpatch.patching.named_patch import BuiltPatch, PatchRequest, PatchTarget, build_patch
 from markpatch.patching.places import Spot
 from markpatch.patching.site_finder import RunningCode
-from markpatch.patching.steps import AddedCode
+from markpatch.patching.steps import AddedCode, SetBytes, Step
 from markpatch.patching.target import CodeSpace, Committed
 from markpatch.targets.process.live_patches import collisions
+from markpatch.targets.process.live_patches.binding import ModuleBinder
+from markpatch.targets.process.live_patches.loaded_symbols import LoadedSymbols
 from markpatch.targets.process.live_patches.module_choice import ModuleChooser, matching_modules
 from markpatch.targets.process.live_patches.patch_regions import NotIdenticalError, PartSpace
 from markpatch.targets.process.live_patches.records import (
@@ -31,6 +36,8 @@ from markpatch.targets.process.live_patches.switching import PatchSwitch
 from markpatch.targets.process.modules import NO_EXECUTABLE, Module, left_out
 from markpatch.targets.process.patch_set_writer import relay_unwind_rules
 from markpatch.targets.process.patch_sets import PatchSets
+from markpatch.targets.process.procfs.maps import DeniedError
+from markpatch.targets.process.ptrace.tracee import OutOfDateError
 from markpatch.targets.process.rebuilt_files import rebuilt_file
 from markpatch.targets.process.target import ProcessTarget
 from markpatch.targets.process.transaction import memory_edits
@@ -38,6 +45,8 @@ from markpatch.targets.process.transaction import memory_edits
 _CODE_FOR_A_PART = 64 << 10  # Pages that stay unused are given up before the region is mapped.
 _CODE_FOR_A_PLACE = 4 << 10
 _CODE_FOR_A_LETTER = 8  # of assembly, or of a name in the record
+_CODE_FOR_A_LINKED_BYTE = 8  # with its share of unwind tables, symbols and trampolines
+_NO_FIX = LinkNeeds(0, 0)
 
 
 class AbsentError(RefusedError):
@@ -58,13 +67,14 @@ class ProcessPatches(PatchTarget):
         self._digest = _digest_of(request, pattern)
         self._check_name()
         self._patch_sets = functools.cache(lambda module: PatchSets(module, target.regions))
-        modules = [module for module in target.modules if module.architecture is target.process.architecture]
+        self._file_of = functools.cache(self._open_file)
+        modules = self._own_modules = [it for it in target.modules if it.architecture is target.process.architecture]
         try:
             self._files = {module: self._file_of(module) for module in matching_modules(self.name, modules, pattern)}
         except RefusedError as error:
             raise AbsentError(*error.lines()) from None
         if pattern is None and left_out(target.process, modules):
-            raise RefusedError(f"{self.name}: {NO_EXECUTABLE}; to patch a library, name it with --module")
+            raise OutOfDateError(f"{self.name}: {NO_EXECUTABLE}; to patch a library, name it with --module")
         self._modules = {elf: module for module, elf in self._files.items()}
         self._chooser = ModuleChooser(self.name, self._files)
         self._spaces: dict[Module, PartSpace] = {}
@@ -78,10 +88,10 @@ class ProcessPatches(PatchTarget):
             if part.is_in_place and part.record.name == name:
                 is_same = part.record.request == self._digest and not part.is_partial
                 raise (AlreadyPatchedError if is_same else RefusedError)(
-                    f"{self.name}: it has a patch named '{name}' already; revert that first, or give another --name"
+                    f"{self.name}: has a patch named '{name}' already; revert that, or give another --name"
                 )
 
-    def _file_of(self, module: Module) -> ElfFile:
+    def _open_file(self, module: Module) -> ElfFile:
         """Return a module's file. One that is deleted or replaced, and cannot be opened, is rebuilt from memory."""
         if module.file:
             return module.file
@@ -91,20 +101,40 @@ class ProcessPatches(PatchTarget):
         """Build the patch and commit it. Raises RefusedError, or NotIdenticalError to be tried again."""
         try:
             built = build_patch(self._request, self)
+        except (OutOfDateError, DeniedError):
+            raise
         except RefusedError as error:
             causes = [
                 message
                 for module, spans in self._changed.items()
                 for message in collisions.explain_changed(module, spans, self._patch_sets(module), self._parts)
             ]
-            raise (RefusedError if self._chooser.has_found_any else AbsentError)(*error.lines(), *causes) from None
+            kind = RefusedError if self._chooser.has_found_any else AbsentError
+            raise kind(*error.lines(), *causes, *self._chooser.hints) from None
+        built = [part._replace(steps=[step for step in part.steps if self._is_due(part, step)]) for part in built]
         return built, self.commit(self._request.name, built)
+
+    def _is_due(self, built: BuiltPatch, step: Step) -> bool:
+        """Return False for a step that would set a pointer to a wrapped import which the program has changed since."""
+        relocation = built.elf.relocations.at(step.address) if built.wrappers and isinstance(step, SetBytes) else None
+        if relocation is None or relocation.type != built.elf.architecture.relocations.absolute:
+            return True
+        module, symbol = self._modules[built.elf], built.elf.dynamic_symbol(relocation.symbol)
+        now = int.from_bytes(module.read(step.address, module.pointer_size), "little")
+        return now == self._binder(module).address_of(ImportedSymbol(symbol.name, symbol.type, symbol.position))
+
+    def _binder(self, module: Module) -> ModuleBinder:
+        return ModuleBinder(self._target, module, self.import_finder(self._files[module]))
 
     def files(self) -> Sequence[ElfFile]:
         return list(self._modules)
 
     def find(self, place: str | int, may_be_data: bool = False) -> Spot:
         return self._chooser.find(place, may_be_data)
+
+    def file_for_fixes(self, wrapped: Sequence[str], defines: Mapping[str, str | int]) -> ElfFile:
+        places = [defines[name] for name in wrapped if name in defines]
+        return self.find(places[0]).elf if places else self._chooser.for_wrappers(wrapped)
 
     def image_of(self, elf: ElfFile) -> Module:
         return self._modules[elf]
@@ -120,20 +150,36 @@ class ProcessPatches(PatchTarget):
 
         return RunningCode(self._patch_sets(module).resume_points, is_intact, module.has_shadow_stack)
 
+    def earlier_patches(self, elf: ElfFile) -> Sequence[PatchRecord]:
+        return patch_records(elf)
+
     def code_space(self, elf: ElfFile, near: int) -> CodeSpace:
         return self._space_for(self._modules[elf]).region
 
-    def _space_for(self, module: Module, data_size: int = 0, code_size: int = 0) -> PartSpace:
-        """Return the space of a module's part. The first call reserves it, with so much more than its places need."""
+    def import_finder(self, elf: ElfFile) -> LoadedSymbols:
+        return LoadedSymbols(self._modules[elf], self._own_modules, self._file_of)
+
+    def link_space(self, elf: ElfFile, needs: LinkNeeds) -> LinkSpace:
+        if needs.run_by_loader:
+            raise RefusedError(
+                f"{self.name}: cannot run {', '.join(needs.run_by_loader)}: a live patch can have no constructor or "
+                "destructor, as no thread is known to be free to run one; make the fix's variables plain, or static "
+                "within a function"
+            )
+        return self._space_for(self._modules[elf], needs).region
+
+    def _space_for(self, module: Module, needs: LinkNeeds = _NO_FIX) -> PartSpace:
+        """Return the space of a module's part. The first call reserves it, for a fix and for all the places."""
         if module not in self._spaces:
             places = self._request.at_places
-            code_size += _CODE_FOR_A_PART + _CODE_FOR_A_PLACE * len(places) + _CODE_FOR_A_LETTER * len(repr(places))
-            namesakes = [
+            code_size = _CODE_FOR_A_PART + _CODE_FOR_A_PLACE * len(places) + _CODE_FOR_A_LETTER * len(repr(places))
+            needs = needs._replace(code_size=code_size + _CODE_FOR_A_LINKED_BYTE * needs.code_size)
+            earlier = [
                 part
                 for part in self._parts
                 if self.may_reuse_regions and part.module is module and part.record.request == self._digest
             ]
-            self._spaces[module] = PartSpace(self._target, module, data_size, code_size, namesakes)
+            self._spaces[module] = PartSpace(self._target, module, self._binder(module), needs, earlier)
         return self._spaces[module]
 
     def commit(self, name: str, parts: Sequence[BuiltPatch]) -> Committed:
@@ -177,11 +223,12 @@ class ProcessPatches(PatchTarget):
         module, plan = self._modules[built.elf], built.plan
         space, program = self._space_for(module), plan.code_map.program
         writes = self._writes_of(built, space)
-        points = [insertion.point for insertion in plan.anchors]
-        changed = [point.address for point in points] + [it.address for it in writes if it.kind is WriteKind.CODE]
+        points = [insertion.point for insertion in (*plan.anchors, *plan.in_place)]
+        # A write to a PLT entry is at none of the places. It changes what calls go to, and no function's own course.
+        overwrites = (write for write in writes if write.kind is WriteKind.CODE and write.subject in built.places)
+        changed = {*(point.address for point in points), *(write.address for write in overwrites)}
         functions = {span for at in changed for span in _function_around(built, at)}
         entries = {point.address for point in points if point.skipped_by}  # A loop there does not pass the payload.
-        branch_targets = (insertion.payload.branch_targets for insertion in (*plan.anchors, *plan.in_place))
         space.region.add_unwind_tables(built.elf)
         record = PartRecord(
             name=name,
@@ -189,10 +236,12 @@ class ProcessPatches(PatchTarget):
             places=built.places,
             writes=writes,
             functions=sorted(functions, key=lambda span: span.start),
-            resume_points=plan.resume_points.union(*branch_targets),
+            resume_points=built.branch_targets,
             is_passed_once=is_one_place and not any(may_repeat(program, at) for at in changed if at not in entries),
             has_code=bool(space.code),
-            has_data=bool(space.data),
+            data_size=len(space.data),
+            data_checksum=zlib.crc32(space.data),
+            may_run_at_exit=space.region.may_run_at_exit,
             request=self._digest,
         )
         collisions.check_free(module, record, self._patch_sets(module), self._parts)

@@ -94,6 +94,8 @@ class StackUnwinder:
         while len(frames) < _MOST_FRAMES:
             frame = frames[-1]
             row = self._row(frame.pc if frame.is_interrupted else frame.pc - 1)
+            if row is None and (exact := self._row(frame.pc)) and exact.is_signal_frame:
+                row = exact  # A handler returns to the very first instruction of the kernel's code for that.
             if row is None or row.is_outermost:
                 return Backtrace(frames, is_complete=row is not None)
             try:

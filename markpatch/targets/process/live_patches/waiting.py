@@ -34,6 +34,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01  # seconds for which the process run
 _FIRST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds for which threads are held while others run out of the code
 _OVERTIME = 10.0  # seconds past a deadline for threads that only lack a processor, as on a busy machine
 _FAIR_CHANCE = 0.1  # seconds of processor time in which a running thread should have been seen outside
+_LONGEST_SYSTEM_CALL = 4  # bytes; after a stop, the kernel puts a blocked thread back before its instruction
 _STEP = 0.00002  # seconds for which those others run
 
 
@@ -122,7 +123,7 @@ class ThreadWatch:
         before = earlier.sighting
         if any(sighting.caller.get(name, value) != value for name, value in before.caller.items()):
             return True  # This is another call.
-        has_moved = sighting.pc != before.pc or sleeps > earlier.sleeps
+        has_moved = abs(sighting.pc - before.pc) > _LONGEST_SYSTEM_CALL or sleeps > earlier.sleeps
         return has_moved and not any(map(may_repeat, (*before.calls, *sighting.calls)))
 
     def _copy_stopped(self, thread: int) -> tuple[StackCopy | None, int]:

@@ -34,7 +34,7 @@ class ParkedFrames:
 
     def __init__(self, process: Process, moves: Mapping[int, int]) -> None:
         self._process, self._moves = process, moves
-        used = list(_used_memory(process, _writable_memory(process)))
+        used = written_memory(process)
         self._is_small = sum(map(len, used)) <= _SMALL
         self._seen = [] if self._is_small else [frame.saved_at for frame in _frames_in(process, used)]
 
@@ -66,7 +66,7 @@ def has_parked_frame(process: Process, code: range, stack_pointers: Iterable[int
     on every stack, so those on the threads' own, and on alternate stacks, do not count.
     """
     process.read_mappings()
-    used = list(_used_memory(process, _writable_memory(process)))
+    used = written_memory(process)
     if sum(map(len, used)) > _LARGE and not switches_contexts(process):
         return False
     calls = (blocked_call(process.pid, thread) for thread in threads_of(process.pid))
@@ -76,6 +76,11 @@ def has_parked_frame(process: Process, code: range, stack_pointers: Iterable[int
         if frame.pc in code and is_in_place and not any(frame.saved_at in stack for stack in stacks):
             return True
     return False
+
+
+def written_memory(process: Process) -> list[range]:
+    """Return the private memory that a process has written to."""
+    return list(_used_memory(process, _writable_memory(process)))
 
 
 def switches_contexts(process: Process) -> bool:

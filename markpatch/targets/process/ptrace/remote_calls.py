@@ -5,10 +5,11 @@ we live we put its state back ourselves, so that the kernel can restart or fail 
 would have.
 """
 
+import contextlib
 import functools
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from markpatch.arch.threads import Registers
@@ -62,6 +63,14 @@ class RemoteThread:
         """
         self._enter(self._stub.call, function, [argument], stack)
         return self._signed(self._run_to_tail(on_system_call)[self._rules.arguments[4]])
+
+    @contextlib.contextmanager
+    def keeping_vector_registers(self) -> Iterator[None]:
+        """Let the block call functions that may change the vector registers, and put those back after it."""
+        saved = {kind: data for kind in self._rules.vector_sets if (data := self._tracee.register_set(kind))}
+        yield
+        for kind, data in saved.items():
+            self._tracee.set_register_set(kind, data)
 
     def park(self) -> None:
         """Set the thread's registers so that, if we die now, it goes through the stub and back to its own work."""

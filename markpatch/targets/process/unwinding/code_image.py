@@ -9,7 +9,7 @@ import itertools
 from markpatch.arch.cfi import FrameRules
 from markpatch.arch.code import STUBS
 from markpatch.arch.interface import Architecture
-from markpatch.classes import NamedTuple, dataclass, field
+from markpatch.classes import NamedTuple, dataclass, field, replace
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import Header, Section, Segment
@@ -63,7 +63,7 @@ class CodeImage:
         segments_size = _SEGMENT_COUNT * headers.SEGMENT[self._pointer_size].size
         self._add(bytes(headers.HEADER[self._pointer_size].size + segments_size))  # these are filled in last
         single = [*described.frames.single, *(relay.frame for relay in self._relays)]
-        frames = AddedFrames(single, described.frames.series)
+        frames = replace(described.frames, single=single)
         eh_frame, table = self._add_dwarf_tables(frames)
         if architecture.unwind_index:
             table = self._add_index(elf, frames)
@@ -96,6 +96,7 @@ class CodeImage:
         writer = IndexWriter(self._architecture, elf, self._next_address())
         for frame in frames.each():
             writer.add(frame)
+        writer.add_compiled(frames.compiled_rows)
         self._add(writer.entries)
         return self._add(writer.alone(self._next_address()))
 

@@ -1,0 +1,230 @@
+"""Fixes in C go into a running process, bound to what that has loaded."""
+
+import errno
+import os
+import subprocess
+
+import pytest
+from support.fixes import fix_object
+from support.ordinary import ordinary_user
+from support.processes import NOBODY, native, open_directory
+from support.service import SOURCES, Service, build_plugin, build_service, mappings_of, patches_in
+from support.tools import build, capture, check, cli, exhaustive, need
+from support.tracing import code_of, eventually, finish
+
+import markpatch
+from markpatch.targets.process.live_patches import switching
+
+OLD, NEW, WRONG = range(3)
+
+FAILING_FSYNC = """#include <errno.h>
+int __wrap_fsync(int descriptor) { (void)descriptor; errno = EIO; return -1; }
+"""
+TRIPLING = "int __real_plugin_scale(int); int __wrap_plugin_scale(int n) { return 3 * __real_plugin_scale(n); }"
+COUNTING = "static int calls; int __wrap_limit(void) { return ++calls; }"
+BUSY = "static int calls; int __real_outer(int); int __wrap_outer(int n) { calls++; return __real_outer(n) + 1000; }"
+# libc calls strlen itself, and has so resolved it. It has not resolved strstr, and nor has the program.
+BOUND = """#define _GNU_SOURCE
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+extern volatile int rejected;
+extern __thread int requests, plugin_calls;
+extern int plugin_factor;
+int __real_price(int), limit(void);
+const char *volatile text = "a needle";
+size_t (*volatile measure)(const char *) = strlen;
+
+int __wrap_price(int n)
+{
+    switch (n) {
+    case 0: return (int)(strlen(text) + measure(text));
+    case 1: return (int)(strstr(text, text + 2) - text);
+    case 2: return close(-1) ? errno : 0;
+    case 3: return ++requests;
+    case 4: return plugin_calls + plugin_factor;
+    case 5: return fileno(stdout) + 10 * (environ[0] != NULL) + 100 * (time(NULL) > 0);
+    case 6: { char *path = realpath("/", NULL); n = path ? *path : 0; free(path); return n; }
+    }
+    rejected = limit();
+    return __real_price(n);
+}
+"""
+CLEANING = """extern "C" { extern int cleanups; int __real_work(int); }
+struct Guard { ~Guard() { cleanups += 10; } };
+extern "C" int __wrap_work(int action) { Guard guard; return __real_work(action); }
+"""
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return build_service(tmp_path_factory.mktemp("service"))
+
+
+@pytest.fixture
+def service(program):
+    with Service(program) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("isa", "flags"),
+    [("x86_64", "-pie"), ("i386", "-pie"), ("x86_64", "-no-pie -fno-pie"), ("x86_64", "-fno-plt -Wl,-z,now")],
+)
+def test_a_fix_is_bound_to_the_program_and_its_libraries(tmp_path, isa, flags):
+    fixes = [fix_object(tmp_path, BOUND, isa=isa), fix_object(tmp_path, FAILING_FSYNC, name="sync", isa=isa)]
+    with Service(build_service(tmp_path, *flags.split(), isa=isa)) as service:
+        before = code_of(service.pid)
+        service("scale")
+        service.patch(fixes=fixes)
+        assert patches_in(service.pid) == {"fix": ["price", "fsync"]}
+        assert [service("price", n) for n in range(8)] == [16, 2, errno.EBADF, 21, 43, 111, ord("/"), 710]
+        assert [service("requests"), service("sync")] == [22, errno.EIO]
+        assert not [line for line in mappings_of(service.pid) if line.split()[1].startswith("rwx")]
+        service.revert("fix")
+        assert [service("price", 0), service("sync"), code_of(service.pid)] == [10, errno.EINVAL, before]
+
+
+def test_a_librarys_function_is_wrapped_for_all_callers_unless_a_module_is_named(service, tmp_path):
+    source = tmp_path / "triple.c"
+    source.write_text(TRIPLING)
+    assert cli("patch", "--pid", service.pid, "--with", source).status == 0
+    assert [service("scale"), service("twice")] == [6, 36]
+    service.revert("triple")
+    service.patch(fixes=[source], module="service")
+    assert [service("scale"), service("twice")] == [6, 4]
+
+
+@pytest.mark.parametrize("flags", ["-mtls-dialect=gnu", "-mtls-dialect=gnu2"])
+def test_a_fix_in_a_library_uses_its_thread_locals(service, tmp_path, flags):
+    text = "extern __thread int plugin_calls; int __wrap_plugin_twice(int n) { return n + plugin_calls; }"
+    service.patch(fixes=[fix_object(tmp_path, text, flags)])
+    assert [service("twice"), service("scale"), service("twice")] == [41, 2, 42]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("double cbrt(double); volatile double x; int __wrap_limit(void) { return (int)cbrt(x); }", "'cbrt'.*loads no"),
+        ("int only_opened(int); int __wrap_limit(void) { return only_opened(1); }", "libsecond.so.*could be closed"),
+        (f"{COUNTING} __attribute__((constructor)) static void start(void) {{ calls = getpid(); }}", "run 'start'"),
+        ("int __wrap_nowhere(void) { return 1; }", "neither defines nor imports 'nowhere'"),
+        (TRIPLING, "plugin_scale is in 2 modules"),
+    ],
+)
+def test_what_cannot_be_bound_is_refused_by_name(service, tmp_path, text, message):
+    service("open", build_plugin(tmp_path / "libsecond.so", "-Dplugin_twice=only_opened"))
+    before = mappings_of(service.pid), code_of(service.pid)
+    with pytest.raises(markpatch.RefusedError, match=message):
+        service.patch(fixes=[fix_object(tmp_path, f"#include <unistd.h>\n{text}")])
+    assert (mappings_of(service.pid), code_of(service.pid)) == before
+
+
+def test_a_patch_that_goes_in_again_reuses_its_region_and_starts_afresh(service, tmp_path):
+    fix, sizes = fix_object(tmp_path, COUNTING), set()
+    for _ in range(3):
+        service.patch(fixes=[fix])
+        assert [service("limit"), service("limit")] == [1, 2]
+        service.revert("fix")
+        sizes.add(len(mappings_of(service.pid)))
+    assert len(sizes) == 1
+
+
+def test_variables_that_the_program_points_at_are_never_reset(service, tmp_path):
+    text = """extern int *opened; static int own;
+    int __wrap_limit(void) { int kept = opened ? *opened : 0; opened = opened ?: &own; own += 5; return kept; }"""
+    for expected in (0, 5):
+        service.patch(fixes=[fix_object(tmp_path, text)])
+        assert service("limit") == expected
+        service.revert("fix")
+
+
+def test_a_changed_header_gives_new_code(service, tmp_path):
+    (tmp_path / "fix.c").write_text('#include "value.h"\nint __wrap_limit(void) { return VALUE; }')
+    for value in (1, 2):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}")
+        service.patch(fixes=[tmp_path / "fix.c"])
+        assert service("limit") == value
+        service.revert("fix")
+
+
+@pytest.mark.parametrize(
+    ("isa", "flags"), [("x86_64", "-pie"), ("i386", "-pie"), ("x86_64", "-static"), ("x86_64", "-O0")]
+)
+def test_unwinders_pass_through_a_wrapper_until_the_last_thread_has_left_it(tmp_path, isa, flags):
+    program = build(tmp_path / "program", SOURCES / "unwinding.cpp", "-O2", flags, "-pthread", *native(isa), isa=isa)
+    with Service(program) as service:
+        frames, before = service("frames"), code_of(service.pid)
+        service.patch(fixes=[fix_object(tmp_path, CLEANING, suffix=".cpp", isa=isa)])
+        with markpatch.trace(functions=["sleeper*"], pid=service.pid) as trace:
+            finish(trace)
+        assert [service("throw"), service("frames"), service("sleep")] == [11, frames + 1, 1]
+        service.revert("fix", wait=False)
+        assert [service("throw"), service("cancel")] == [1, 11]
+        with pytest.raises(markpatch.RefusedError, match="no patch named"):
+            service.revert("fix")
+        assert code_of(service.pid) == before
+
+
+def test_gdb_names_a_wrapper(service, tmp_path):
+    need("gdb")
+    text = "int __real_await_request(int); int __wrap_await_request(int n) { return __real_await_request(n) + 1; }"
+    service.patch(fixes=[fix_object(tmp_path, text)])
+    service.start("block")
+    output = capture("gdb", "-nx", "-batch", "-p", service.pid, "-ex", "thread apply all bt").stdout
+    assert output.index(" await_request ") < output.index(" __wrap_await_request ") < output.index(" in_request ")
+    assert service("wake") == 3
+
+
+@pytest.mark.parametrize("rounds", [10, exhaustive(1000)])
+def test_a_wrapper_goes_in_and_out_under_eight_busy_threads(service, tmp_path, monkeypatch, rounds):
+    monkeypatch.setattr(switching, "WAIT", 120)  # The threads have the lowest priority, and the machine may be busy.
+    fix = fix_object(tmp_path, BUSY)
+    service("busy")
+    before = len(mappings_of(service.pid))
+    for _ in range(rounds):
+        service.patch(fixes=[fix])
+        assert service("outer") == 1005
+        service.revert("fix")
+        assert service("outer") == 5
+    eventually(lambda: service("count", OLD))
+    service.patch(fixes=[fix])
+    eventually(lambda: service("count", NEW))
+    assert service("count", WRONG) == 0
+    assert len(mappings_of(service.pid)) < before + 40
+
+
+def test_a_user_with_no_privileges_patches_a_program_whose_files_are_deleted():
+    with open_directory() as directory:
+        user, program = ordinary_user(directory), build_service(directory)
+        fixes = fix_object(directory, TRIPLING, name="triple"), fix_object(directory, COUNTING, name="count")
+        with Service(program, user=NOBODY) as service:
+            program.unlink()
+            os.replace(build_plugin(directory / "new.so", "-O0"), directory / "libplugin.so")
+            for fix in fixes:
+                result = user.tool("patch", "--pid", service.pid, "--with", fix)
+                assert result.returncode == 0, result.stderr
+            assert [service("twice"), service("limit")] == [36, 1]
+            assert "triple" in user.tool("list", "--pid", service.pid).stdout
+            assert user.tool("revert", "triple", "--pid", service.pid).returncode == 0
+            assert [service("twice"), service("limit")] == [4, 2]
+
+
+def test_redis_reports_a_failing_fsync_until_the_revert(tmp_path):
+    need("redis-server", "redis-cli")
+    socket, fix = str(tmp_path / "socket"), tmp_path / "fail_fsync.c"
+    fix.write_text(FAILING_FSYNC)
+    command = "redis-server", "--port", "0", "--unixsocket", socket, "--save", "", "--logfile", "log"
+    with subprocess.Popen(command, cwd=tmp_path) as server:
+        try:
+            eventually(lambda: capture("redis-cli", "-s", socket, "save").stdout == "OK\n")
+            assert cli("patch", "--pid", server.pid, "--with", fix).status == 0
+            assert capture("redis-cli", "-s", socket, "save").stdout.startswith("ERR")
+            assert "Input/output error" in (tmp_path / "log").read_text()
+            assert cli("revert", "fail_fsync", "--pid", server.pid).status == 0
+            assert check("redis-cli", "-s", socket, "save") == "OK\n"
+        finally:
+            server.kill()
