@@ -50,8 +50,7 @@ class Sequences(abc.ABC):
     """Writes the sequences of one instruction set."""
 
     jump: str  # the mnemonic of an unconditional direct jump
-    flags: State  # all that `keeping` can save, besides LINK and RED_ZONE
-    other_flags: State = NO_STATE  # those that it cannot
+    flags: State  # the names of all its flags
     slot_types: Mapping[int, int]  # for a relocation's type, the one that leads to the symbol's word in the GOT instead
     has_link_register = False
     red_zone_size = 0

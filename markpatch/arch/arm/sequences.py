@@ -19,6 +19,7 @@ from markpatch.arch.syntax import Fragment, Reference
 from markpatch.regexes import regex
 
 _NZCV, _LINK, _OF_FLOATS = frozenset("NZCV"), frozenset([LINK]), frozenset(["FPSCR"])
+_FLAG_MOVES = ((_NZCV, "mrs r0, apsr", "msr apsr_nzcvq, r0"), (_OF_FLOATS, "vmrs r0, fpscr", "vmsr fpscr, r0"))
 _TESTED = {"eq": "Z", "ne": "Z", "hs": "C", "lo": "C", "mi": "N", "pl": "N", "vs": "V", "vc": "V"}
 _TESTED |= {"hi": "CZ", "ls": "CZ", "ge": "NV", "lt": "NV", "gt": "NVZ", "le": "NVZ"}
 _SETS_ALL = regex(r"cm[pn]|(?:ad[cd]|s[bu]b|sbc|rs[bc])s")
@@ -55,7 +56,7 @@ class _ArmSequences(Sequences):
     """The sequences of Arm and of Thumb-2, which are written alike."""
 
     jump = "b"
-    flags, other_flags = _NZCV, _OF_FLOATS
+    flags = _NZCV | _OF_FLOATS
     has_link_register = True
     slot_types = {_DISTANCE: _GOT_DISTANCE}  # noqa: RUF012 - it is only read
 
@@ -75,10 +76,10 @@ class _ArmSequences(Sequences):
         enclosure = Enclosure([], [])
         if LINK in state:
             enclosure = Enclosure(["push {r0, lr}"], ["add sp, sp, #4", "pop {lr}"])
-        if state & _NZCV:
-            enclosure.before.extend(["push {r0, r1}", "mrs r0, apsr", "str r0, [sp, #4]", "ldr r0, [sp]"])
-            restoring = ["str r0, [sp]", "ldr r0, [sp, #4]", "msr apsr_nzcvq, r0", "ldr r0, [sp]", "add sp, sp, #8"]
-            enclosure.after[:0] = restoring
+        for flags, reading, writing in _FLAG_MOVES:
+            if state & flags:
+                enclosure.before.extend(["push {r0, r1}", reading, "str r0, [sp, #4]", "ldr r0, [sp]"])
+                enclosure.after[:0] = ["str r0, [sp]", "ldr r0, [sp, #4]", writing, "ldr r0, [sp]", "add sp, sp, #8"]
         return enclosure
 
     def split_condition(self, statement: str, instruction: Instruction) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from markpatch.analysis.signed_returns import authentication_at
 from markpatch.arch.code import SEQUENCES
 from markpatch.arch.neutral import Instruction, Transfer, bytes_pushed
 from markpatch.arch.sequences import LINK, NO_STATE, RED_ZONE, Enclosure, Line, State
+from markpatch.elf.objects import ObjectFile
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.payloads.assembly import Assembly
 from markpatch.patching.payloads.side_effects import CodeExit, SideEffects
@@ -41,9 +42,10 @@ class Preservation:
     def apply(self, changes: Mapping[int, PlannedChange]) -> None:
         """Surround the assembly, given all the patches that may run after it. Raises CannotPatchError."""
         code_map, sequences = self._code_map, self._sequences
+        self._check_signing_stays(changes)
         liveness = Liveness(code_map.program, code_map.branch_finder, self._function, changes)
         lost = NO_STATE.union(*(self._lost(liveness, way_out) for way_out in self._effects.exits))
-        if lost and (lost & sequences.other_flags or not self._effects.is_self_contained):
+        if lost and not self._effects.is_self_contained:
             raise CannotPatchError(_cannot_keep(lost, sequences.red_zone_size))
         before, after = sequences.keeping(lost) if lost else Enclosure([], [])
         at_exits: dict[int, list[Line]] = {}
@@ -53,15 +55,34 @@ class Preservation:
         if before or any(at_exits.values()):
             self._assembly.surround(before, after, at_exits)
 
+    def _check_signing_stays(self, changes: Mapping[int, PlannedChange]) -> None:
+        """Refuse to take away just one of the instructions that sign the return address and that check it."""
+        sequences, function = self._sequences, self._function
+
+        def takes_part(instruction: Instruction | None) -> bool:
+            return instruction is not None and (
+                instruction.text in sequences.authentication or sequences.authenticates(instruction)
+            )
+
+        runs_on = any(way_out.branch is None for way_out in self._effects.exits)
+        if not (self._replaces and runs_on and takes_part(self._instruction)):
+            return
+        others = (at for at, change in changes.items() if at in function and change.sets is not None)
+        code = [self._code_map.program.instruction(function.isa, at) for at in others]
+        if not any(map(takes_part, [*code, *(written.instruction for written in self._assembly.instructions)])):
+            raise CannotPatchError(
+                f"without `{self._instruction.text}`, the check of the return address would fail; use --insert"
+            )
+
     def _own_results(self) -> State:
         """Return what a replaced instruction sets, which its replacement may therefore set in its own way."""
         if not self._replaces:
             return NO_STATE
         sequences, instruction = self._sequences, self._instruction
-        use, flags = sequences.state_use(instruction), sequences.flags | sequences.other_flags
+        use = sequences.state_use(instruction)
         results = use.sets | use.may_set
         if instruction.transfer is Transfer.CALL:
-            return flags | {LINK, RED_ZONE}
+            return sequences.flags | {LINK, RED_ZONE}
         return results | (sequences.flags if results & sequences.flags else NO_STATE)
 
     def _lost(self, liveness: Liveness, way_out: CodeExit) -> State:
@@ -90,8 +111,10 @@ class Preservation:
         return branch.transfer is Transfer.JUMP or LINK in self._sequences.state_use(branch).reads
 
     def _may_have_filled_red_zone(self) -> bool:
-        """Return False if the function has only just begun, and has stored nothing but by pushing it."""
-        address = self._function.entry
+        """Return False in the kernel, which has none, or if the function has so far stored only by pushing."""
+        elf, address = self._code_map.elf, self._function.entry
+        if isinstance(elf, ObjectFile) and elf.is_kernel_module:
+            return False
         for _ in range(_MOST_IN_PROLOGUE):
             if address == self._instruction.address:
                 return False

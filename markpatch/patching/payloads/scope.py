@@ -66,7 +66,8 @@ class AssemblyScope:
         if not is_own_code and (slot := self._slot(symbol, is_branch)):
             return self._through(slot, symbol, named.offset, is_branch)
         if not symbol.is_defined:
-            raise CannotEncodeError(f"'{named.name}' is in another file, so it can only be called")
+            why = "the file has no word in the GOT for it" if is_branch else "it can only be called"
+            raise CannotEncodeError(f"'{named.name}' is in another file, and {why}")
         if symbol.type == STT_GNU_IFUNC:
             raise CannotEncodeError(
                 f"'{named.name}' is chosen at start-up (an IFUNC), and the file keeps the choice nowhere; "

@@ -73,7 +73,7 @@ class SideEffects:
         is_call = instruction.transfer is Transfer.CALL
         if is_call:
             sets |= {LINK} if sequences.has_link_register else NO_STATE
-            sets |= flags | sequences.other_flags if written.inner_target is None else NO_STATE
+            sets |= flags if written.inner_target is None else NO_STATE
         restored = sets if use.restores else sets & {LINK} if not is_call else NO_STATE
         changed = (changed | sets) - restored
         if (is_call or (pushed > 0 and instruction.stores)) and state.depth < sequences.red_zone_size:

@@ -9,6 +9,8 @@ from support.tools import FIXTURES, ISAS, build, run
 
 import markpatch
 from markpatch.arch.assembler import start_assembler
+from markpatch.arch.code import SEQUENCES
+from markpatch.arch.sequences import LINK
 from markpatch.elf.opening import open_all
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.rewrites import Rewrites
@@ -17,6 +19,13 @@ from markpatch.patching.places import find_place
 pytestmark = pytest.mark.exhaustive
 SAMPLE = 120
 WAYS = [("gcc", "bfd", "-O2 -fPIC"), ("clang", "lld", "-Os -fno-pie -ffunction-sections")]
+DISTURBING = {
+    "x86_64": "push -1; xor dword ptr [rsp], -1; lea rsp, [rsp + 8]",
+    "i386": "push -1; xor dword ptr [esp], -1; lea esp, [esp + 4]",
+    "aarch64": "str x0, [sp, #-16]!; subs x0, x0, x0; bl idle; ldr x0, [sp], #16",
+    "arm": "push {r0, r1}; subs r0, r0, r0; vcmp.f32 s0, s0; bl idle; pop {r0, r1}",
+}
+DISTURBING["thumb"] = DISTURBING["arm"]
 
 
 def apply_in_batches(path, patches, code, output, expected, finish):
@@ -56,6 +65,25 @@ def test_moved_instructions_of_an_object(isa, cc, ld, flags, tmp_path):
     refused = apply_in_batches(path, patches, code, tmp_path / "patched.o", finish(path), finish)
     print(f"{isa} {cc}: {refused} of {len(places)} refused")
     assert (len(relocated) > 5, refused < 0.1 * len(places)) == (True, True)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_code_that_changes_the_flags_goes_anywhere(isa, tmp_path):
+    """It goes before each instruction that tests them, and the one before that. It also pushes, and on Arm calls."""
+    (tmp_path / "idle.c").write_text("void idle(void) {}")
+    path = build(tmp_path / "workload", FIXTURES / "workload.c", tmp_path / "idle.c", "-O2", isa=isa)
+    code = instructions(path, "work_", "main")
+    tests = {it.address for it in code.values() if SEQUENCES[it.isa].state_use(it).reads - {LINK}}
+    places = [place for place, it in code.items() if {it.address, it.end} & tests]
+    patches = [markpatch.Insert(place, DISTURBING[isa]) for place in places]
+    try:
+        markpatch.patch(path, patches, output=tmp_path / "patched")
+    except markpatch.RefusedError as error:
+        assert all("the patch site is too small" in line for line in error.lines())
+        patches = [it for it in patches if f"cannot patch {it.place}:" not in str(error)]
+        markpatch.patch(path, patches, output=tmp_path / "patched")
+    assert len(patches) > 20
+    assert run(tmp_path / "patched", isa=isa, timeout=20).stdout == run(path, isa=isa, timeout=20).stdout
 
 
 @pytest.mark.parametrize(("cc", "ld", "flags"), WAYS)

@@ -125,6 +125,9 @@ def test_code_can_leave_a_function_that_has_signed_its_return_address(protection
     guard = "cmp w0, #1; b.eq other; cmp w0, #2; b.ne 1f; mov w0, #-1; ret; 1:"
     by_hand = f"cmp w0, #3; b.ne 1f; auti{key}sp; ret; 1:"
     call = next(place for place, it in instructions(path, "signing").items() if it.mnemonic == "bl")
+    if not is_object:
+        check = next(place for place, it in instructions(path, "signing").items() if it.mnemonic == "autiasp")
+        assert "would fail" in cli("patch", path, "--at", check, "--replace", "nop", "--dry-run").err
     in_body = "cbnz w0, 1f; ldp x29, x30, [sp], #16; ret; 1:"
     markpatch.patch(path, [Insert("signing", guard), Insert("signing", by_hand), Insert(call, in_body)], in_place=True)
     program = build(tmp_path / "linked", path, "-static", isa="aarch64") if is_object else path
