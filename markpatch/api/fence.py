@@ -16,7 +16,7 @@ from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
 from markpatch.model import Outcome
 from markpatch.patching.payloads.fences import Fences
-from markpatch.patching.places import find_place
+from markpatch.patching.places import check_direct, find_place
 from markpatch.patching.target import Patch
 from markpatch.progress import working
 
@@ -42,7 +42,8 @@ def fence(
 def _add_full_barriers(places: Sequence[int | str], target: StoredTarget) -> Outcome:
     plans: dict[ElfFile, Fences] = {}
     for place in places:
-        elf, address = find_place(target.name, target.images(), place)
+        elf, address = spot = find_place(target.name, target.images(), place)
+        check_direct(spot, place)
         if elf not in plans:
             plans[elf] = Fences(elf, find_markers(elf))
         plans[elf].full_barrier(address)

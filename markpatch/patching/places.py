@@ -93,7 +93,7 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int, may_be_da
     if len({spot.elf for spot in spots}) > len({spot.elf.path for spot in spots}):
         raise RefusedError(f"{where}: {text} is in several members of one name; take one out with `ar xN`")
     if len(spots) > 1:
-        shown = ", ".join(_name_of(spot, named) or _place_text(where, spot) for spot in spots[:_MOST_SHOWN])
+        shown = ", ".join(_choice_text(where, spot, named) for spot in spots[:_MOST_SHOWN])
         raise RefusedError(f"{where}: {text} could be any of {len(spots)} places; name one, such as {shown}")
     if spots:
         return spots[0]
@@ -166,15 +166,20 @@ def _start_of(elf: ElfFile, symbol: Symbol) -> int:
     return elf.code_address(symbol.value) if symbol.type in (STT_FUNC, STT_GNU_IFUNC) else symbol.value
 
 
-def check_direct(spot: Spot, place: str | int) -> None:
-    """Raise RefusedError if a PLACE names an indirect function, whose symbol leads to code that no caller runs."""
+def _indirect_functions(spot: Spot) -> list[Symbol]:
+    """Return the indirect functions whose resolver a spot is in."""
     elf, address = spot
     function = elf.symbols.function_at(address)
     start = function.start if function else address
-    indirect = [symbol for symbol in elf.symbols.of_type(STT_GNU_IFUNC) if _start_of(elf, symbol) == start]
+    return [symbol for symbol in elf.symbols.of_type(STT_GNU_IFUNC) if _start_of(elf, symbol) == start]
+
+
+def check_direct(spot: Spot, place: str | int) -> None:
+    """Raise RefusedError if a PLACE names an indirect function, whose symbol leads to code that no caller runs."""
+    elf, indirect = spot.elf, _indirect_functions(spot)
     if isinstance(place, int) or not indirect or _BYTES in place:
         return
-    name = parse_named(place).name
+    name, start = parse_named(place).name, _start_of(elf, indirect[0])
     if name is None or source_line(name):
         return
     bare = name.rpartition(":")[2]
@@ -209,6 +214,12 @@ def _functions(elf: ElfFile, pattern: str) -> dict[tuple[int, int], str]:
     functions = FunctionNames(elf)
     matches = ((name, function) for name in functions.matching(pattern) for function in functions.named(name))
     return {(function.start, function.end - function.start): name for name, function in matches}
+
+
+def _choice_text(where: str, spot: Spot, named: Named) -> str:
+    """Describe one of the spots that an expression stands for, by a PLACE for it alone."""
+    text = _name_of(spot, named) or _place_text(where, spot)
+    return f"{text} (only the resolver of an indirect function)" if _indirect_functions(spot) else text
 
 
 def _name_of(spot: Spot, named: Named) -> str | None:

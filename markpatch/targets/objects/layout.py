@@ -35,6 +35,7 @@ def _with_sections_grown(elf: ObjectFile, sections: list[NewSection]) -> bytes:
     if not growths:
         return bytes(elf.data)
     lief.logging.disable()
+    lief.disable_leak_warning()  # The command exits without collecting its objects, which LIEF would list as leaks.
     reading = lief.ELF.ParserConfig()
     reading.parse_relocations = reading.parse_symtab_symbols = reading.parse_notes = False
     binary = lief.ELF.parse(bytes(elf.data), reading)

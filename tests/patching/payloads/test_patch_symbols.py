@@ -1,9 +1,10 @@
 """patch: assembly reaches a name as the file's own code would, and an address wherever the file is loaded."""
 
 import re
+import sys
 
 import pytest
-from support.tools import ISAS, binutil, build, build_text, check, cli, run
+from support.tools import ISAS, binutil, build, build_text, capture, check, cli, run
 
 import markpatch
 from markpatch import Insert
@@ -141,6 +142,12 @@ def test_an_object_leaves_new_names_to_the_link(isa, tmp_path):
     mistyped = cli("patch", path, "--at", "a", "--insert", words["jump"].format("mian"), "--dry-run")
     assert "'mian' is not in the file, so the link must supply it (did you mean 'main'?)" in mistyped.err
     assert "no label '1'" in cli("patch", path, "--at", "a", "--insert", words["jump"].format("1f"), "--dry-run").err
+
+
+def test_the_command_says_no_more_of_an_object_that_grows(tmp_path):
+    path = build_text(tmp_path, HOLES, "-O2", "-c")
+    result = capture(sys.executable, "-m", "markpatch", "patch", path, "--at", "a", "--insert", "nop", "--in-place")
+    assert (result.returncode, len(result.stderr.splitlines())) == (0, 1)
 
 
 @pytest.mark.parametrize("flags", ["-pie", "-fno-pie -no-pie"])
