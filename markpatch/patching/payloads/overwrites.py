@@ -17,7 +17,7 @@ from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedIn
 from markpatch.patching.steps import SetBytes, set_code
 
 _LINKER_TABLES = (".got", ".interp", ".eh_frame")  # These have the type of the program's own data.
-_ARRAY_TYPES = (14, 15, 16)  # SHT_INIT_ARRAY, SHT_FINI_ARRAY and SHT_PREINIT_ARRAY
+_OWN_TYPES = (headers.SHT_PROGBITS, headers.SHT_NOBITS, 14, 15, 16)  # The last are the arrays of constructors.
 _MOST_SHOWN = 40  # bytes of data
 
 
@@ -50,8 +50,11 @@ def plan_overwrite(
     span, elf = range(address, address + len(data)), code_map.elf
     if code_map.program.is_added(address) or (elf.added_header and elf.added_header.segment == elf.segment_at(address)):
         raise CannotPatchError("it is in what markpatch has added")
-    _check_stored(code_map, span)
-    _check_unrelocated(code_map, span)
+    _check_section(code_map, span)
+    if image is elf:
+        _check_stored(code_map, span)
+    if image is elf or not _copied_variable(code_map, span):
+        _check_unrelocated(code_map, span)
     variable = _variable_at(code_map, address)
     if elf.is_code(address) and variable is None and not code_map.program.is_data(address):
         return _over_code(code_map, subject, span, data, isa)
@@ -80,22 +83,25 @@ def _section_at(code_map: CodeMap, address: int) -> Section | None:
     return None
 
 
-def _check_stored(code_map: CodeMap, span: range) -> None:
-    """Raise CannotPatchError unless the file stores all of some bytes, in one of the program's own sections."""
+def _check_section(code_map: CodeMap, span: range) -> None:
+    """Raise CannotPatchError unless some bytes are all in one of the program's own sections."""
     elf, section = code_map.elf, _section_at(code_map, span.start)
-    if elf.segment_at(span.start) is None or (section is None and elf.sections):
+    segment = elf.segment_at(span.start)
+    if segment is None or (section is None and elf.sections):
         raise CannotPatchError("no section of the file holds it")
+    tables = _LINKER_TABLES + elf.architecture.linking.unwind_sections
+    if section and (section.name.startswith(tables) or section.type not in _OWN_TYPES):
+        raise CannotPatchError(f"it is in {section.name}, which is a table of the linker's")
+    if span.stop > (section.address + section.size if section else segment.end):
+        raise CannotPatchError(f"the bytes run past the end of {section.name if section else 'their segment'}")
+
+
+def _check_stored(code_map: CodeMap, span: range) -> None:
+    """Raise CannotPatchError unless a program starts with what its file has for some bytes."""
     if copied := _copied_variable(code_map, span):
         raise CannotPatchError(f"'{copied}' is copied here from a library as the program starts; patch that library")
-    if not elf.holds(span.start):
+    if not code_map.elf.holds(span.start, len(span)):
         raise CannotPatchError("it starts as zero (.bss), so the file has no bytes for it; set it with --insert")
-    tables = _LINKER_TABLES + elf.architecture.linking.unwind_sections
-    if section and (section.name.startswith(tables) or section.type not in (headers.SHT_PROGBITS, *_ARRAY_TYPES)):
-        raise CannotPatchError(f"it is in {section.name}, which is a table of the linker's")
-    if section and span.stop > section.address + section.size:
-        raise CannotPatchError(f"the bytes run past the end of the section {section.name}")
-    if not elf.holds(span.start, len(span)):
-        raise CannotPatchError("the bytes run past the end of what the file stores")
 
 
 def _copied_variable(code_map: CodeMap, span: range) -> str | None:

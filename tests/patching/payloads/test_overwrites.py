@@ -1,5 +1,7 @@
 """patch --bytes: raw bytes take effect in code and in data, or are refused."""
 
+import subprocess
+
 import pytest
 from support.tools import ISAS, build, build_text, cli, markers, run
 
@@ -76,3 +78,25 @@ def test_bytes_among_branches_and_other_patches(tmp_path):
 def test_bytes_leave_a_marker_s_site_alone(server):
     address = markers(server)["boot"].sites[0].address
     assert "marker's site" in cli("patch", server, "--at", address, "--bytes", "90", "--dry-run").err
+
+
+def test_in_a_process_the_live_copy_of_a_variable_changes(tmp_path):
+    library = build_text(tmp_path, "int limit = 5; int get(void) { return limit; }", "-fPIC", "-shared", name="lib.so")
+    text = """#include <stdio.h>
+    extern int limit; int get(void), zero;
+    int main(void) { while (getchar() > 0) { printf("%d %d %d\\n", limit, get(), zero); fflush(stdout); } }"""
+    program = build_text(tmp_path, text, "-no-pie", "-fno-pie", library)
+    with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+
+        def values():
+            process.stdin.write(b"?")
+            return process.stdout.readline()
+
+        assert values() == b"5 5 0\n"
+        original = cli("patch", "--pid", process.pid, "--module", "lib.so", "--at", "limit", "--bytes", "07")
+        assert (original.status, "uses another module's 'limit'" in original.err) == (2, True)
+        patches = "--at", "limit", "--bytes", "07", "--at", "zero", "--bytes", "09"
+        assert cli("patch", "--pid", process.pid, "--module", "program", *patches).status == 0
+        assert values() == b"7 7 9\n"
+        assert cli("revert", "limit", "--pid", process.pid).status == 0
+        assert values() == b"5 5 0\n"
