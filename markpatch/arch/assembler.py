@@ -13,15 +13,18 @@ import contextlib
 import functools
 import importlib.util
 import json
-import subprocess
+import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
+
+if TYPE_CHECKING:
+    import subprocess
 
 _NO_KEYSTONE = (
     "assembling needs keystone, which this host does not have; install it with `pip install keystone-engine`, or "
@@ -39,9 +42,12 @@ class Assembler:
     @functools.cached_property
     def _worker(self) -> "subprocess.Popen[str]":
         """keystone's process. Raises RefusedError on a host without keystone."""
+        import subprocess
+
         if importlib.util.find_spec("keystone") is None:
             raise RefusedError(_NO_KEYSTONE)
-        command, pipe = [sys.executable, "-P", str(Path(__file__).with_name("keystone_worker.py"))], subprocess.PIPE
+        script = os.path.join(os.path.dirname(__file__), "keystone_worker.py")
+        command, pipe = [sys.executable, "-P", script], subprocess.PIPE
         worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace")
         self._cleanup.enter_context(worker)
         assert worker.stdout and worker.stderr
@@ -82,6 +88,8 @@ def start_assembler() -> Iterator[Assembler]:
 
 def rewrite_tables() -> None:
     """Assemble every instruction in the assembled.json files again, and rewrite those files."""
+    from pathlib import Path
+
     with start_assembler() as assembler:
         for path in {Path(encoder.table_path) for encoder in ENCODERS.values()}:
             tables = json.loads(path.read_text())
