@@ -22,6 +22,7 @@ from markpatch.dwarf.lines import LineTable
 from markpatch.elf.file import DEBUG_FILE, ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.opening import open_all
+from markpatch.elf.patch_records import patch_records
 from markpatch.errors import BadFileError, MarkpatchError, RefusedError
 from markpatch.markers import find_markers
 from markpatch.model import IsaName, Marker
@@ -42,7 +43,7 @@ class PlaceLine:
     address: int
     code: bytes
     text: str
-    notes: tuple[str, ...]  # what is there: a marker's site, a probe, or a jump to added code
+    notes: tuple[str, ...]  # what is there: a marker's site, a probe, a patch, or a jump to added code
     is_place: bool  # whether the place that was asked for is in it
     file: str | None
     line: int | None
@@ -121,6 +122,12 @@ class _Viewer:
         self._marker_notes = _marker_notes(markers)
         self._sources, self._source_text = Sources(elf, "source lines"), SourceText(elf.path)
         self._notices: list[str] = []
+        self._patch_names: dict[int, str] = {}  # of the patch that has written each byte
+        try:
+            for record in patch_records(elf):
+                self._patch_names |= {address: record.name for write in record.writes for address in write.span}
+        except BadFileError as error:
+            self._notices += error.lines()
 
     def view(self, address: int, stated: IsaName | None, context: int | None) -> PlaceView:
         """Return the view of an address. `stated` is the instruction set that the user has given, if any."""
@@ -217,7 +224,7 @@ class _Viewer:
         code = (
             elf.read_stored(address, end - address) if isinstance(elf, ObjectFile) else elf.read(address, end - address)
         )
-        notes = [*self._marker_notes.get(address, ()), *(self._patch_notes(instruction) if instruction else ())]
+        notes = [*self._marker_notes.get(address, ()), *self._patch_notes(row)]
         source = None if self._program.is_added(address) else self._sources.line_at(address)
         return PlaceLine(
             elf.public_address(address),
@@ -254,12 +261,16 @@ class _Viewer:
         name = import_behind(self._analysis, self._elf.architecture.instruction_sets[0].name, address)
         return name and f"{name}@plt"
 
-    def _patch_notes(self, instruction: Instruction) -> Iterator[str]:
-        """Yield a note if one of the program's own instructions leads to added code.
+    def _patch_notes(self, row: _Row) -> Iterator[str]:
+        """Yield a note if a named patch has written a row, or one of the program's instructions leads to added code.
 
         A short jump to a relay looks just like the program's own jump to an instruction that has been patched.
         """
-        if not self._program.is_added(instruction.address) and (route := self._route_to_added_code(instruction)):
+        if self._program.is_added(row.address):
+            return
+        if name := next(filter(None, map(self._patch_names.get, range(row.address, row.end))), None):
+            yield f"patch '{name}'"
+        if row.instruction and (route := self._route_to_added_code(row.instruction)):
             how = f"leads through the patch at {route[0]:#x}" if len(route) > 1 else "patched: leads"
             yield with_places(self._elf, f"{how} to added code at {route[-1]:#x}")
 

@@ -22,12 +22,17 @@ def open_all(path: str) -> Iterator[ElfFile]:
 
 def parse_all(path: str, data: Contents) -> Iterator[tuple[int, ElfFile]]:
     """Yield (offset, file) for each ELF file in some uncompressed bytes."""
+    return ((offset, _parse(name, contents)) for offset, name, contents in elf_members(path, data))
+
+
+def elf_members(path: str, data: Contents) -> Iterator[tuple[int, str, Contents]]:
+    """Yield the offset, the name for messages and the bytes of each ELF file in some uncompressed bytes."""
     if not is_archive(data):
-        yield 0, _parse(path, data)
+        yield 0, path, data
         return
     for member in members(path, data):
         if member.contents[:4] in _CODE_FILES:
-            yield member.offset, _parse(f"{path}({member.name})", member.contents)
+            yield member.offset, f"{path}({member.name})", member.contents
 
 
 def is_linked(path: str, data: Contents) -> bool:

@@ -195,7 +195,7 @@ class _StoredAddresses:
 
     def pack(self, address: int) -> object:
         elf = self._elf
-        if not isinstance(elf, ObjectFile) or (index := elf.section_at(address)) is None:
+        if not isinstance(elf, ObjectFile) or not (index := elf.section_at(address) or elf.section_at(address - 1)):
             return address
         section = elf.sections[index]
         return [section.name, self._namesakes[section.name].index(index), address - section.address]

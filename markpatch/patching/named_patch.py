@@ -174,6 +174,7 @@ class _PartBuilder:
 
     def add(self, address: int, patch: PatchAtPlace) -> None:
         """Check and add the patch for an address. Raises RefusedError."""
+        self._earlier.check_free(address, place_text(patch.place), isinstance(patch, Replace | Bytes))
         self._rewrites.add(address, patch)
         self._places.append(place_text(patch.place))
 

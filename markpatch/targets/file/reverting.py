@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import Contents, ElfFile
-from markpatch.elf.patch_records import PatchRecord, RecordNote, stored_records
+from markpatch.elf.patch_records import PatchRecord, RecordNote, patch_records, stored_records
 from markpatch.errors import RefusedError
+from markpatch.patching.steps import SetBytes, Step
 from markpatch.targets.file.undo_record import restored, split_off_record, undo_record
 
 FileOpener = Callable[[str, Contents], ElfFile]  # parses a file, given its path and its bytes
@@ -59,6 +60,17 @@ def check_intact(elf: ElfFile, record: PatchRecord) -> None:
                 f"{elf.path}: something has changed the bytes of the patch '{record.name}' at {write.address:#x}, "
                 "as `fence` or `enable` may; start again from the original file"
             )
+
+
+def check_leaves_branch_targets(elf: ElfFile, steps: Sequence[Step]) -> None:
+    """Refuse steps of `fence` or `enable` that cover an instruction to which a named patch's old code has branched."""
+    for record in patch_records(elf):
+        for step in steps:
+            if isinstance(step, SetBytes) and (address := record.branch_target_in(step.address, len(step.new))):
+                raise RefusedError(
+                    f"{elf.path}: {step.subject} would overwrite the instruction at {address:#x}, which the patch "
+                    f"'{record.name}' needs; revert that patch first"
+                )
 
 
 def no_such_patch(where: str, name: str, names: Sequence[str]) -> RefusedError:

@@ -11,7 +11,7 @@ from markpatch.errors import RefusedError
 from markpatch.markers import why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
 from markpatch.patching.probes.marker_table import add_print_guard, add_probes
-from markpatch.patching.steps import AddedCode, SetBytes, SetPointer, Step
+from markpatch.patching.steps import AddedCode, SetPointer, Step
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, ScratchRegion, Target
 from markpatch.probes.print_guard import unguarded_writes
 from markpatch.probes.usdt import Declaration
@@ -20,7 +20,8 @@ from markpatch.targets.file.edits import edited, file_edits
 from markpatch.targets.file.layout import appended_size
 from markpatch.targets.file.output import Original, write_copy
 from markpatch.targets.file.record_space import can_add_section, with_record_in_padding, with_record_section
-from markpatch.targets.file.undo_record import restored, split_off_record, undo_record
+from markpatch.targets.file.reverting import check_leaves_branch_targets
+from markpatch.targets.file.undo_record import split_off_record, undo_record, without_guard
 
 
 class FileTarget(Target):
@@ -131,13 +132,13 @@ class FileTarget(Target):
         """Write some other bytes as the result, unless this is a dry run. Returns notices for the user."""
         if self._destination is None:
             return []
-        return write_copy(Original(self.name, _without_idle_guard(data), self._status), (), self._destination)
+        return write_copy(Original(self.name, without_guard(data) or data, self._status), (), self._destination)
 
     def _result(self, edits: list[Edit]) -> tuple[Contents, list[Edit]]:
         """Return the bytes to write and their edits, for a change that is not a named patch."""
         if self._undo_record and self._segment is None:
             data = edited(self.elf.data, edits) + self._undo_record
-            return _without_idle_guard(data) if self.elf is self.original else data, []
+            return (without_guard(data) if self.elf is self.original else None) or data, []
         return self.elf.data, edits
 
     def _recorded_result(self, edits: list[Edit], record: PatchRecord, notices: list[str]) -> bytes:
@@ -158,25 +159,13 @@ class FileTarget(Target):
 
     def _respect_named_patches(self, steps: Sequence[Step]) -> None:
         """See to it that no later `revert` can break a change which is not a named patch. Raises RefusedError."""
+        if self._segment:
+            check_leaves_branch_targets(self.elf, steps)
         pointers = [step.value for step in steps if isinstance(step, SetPointer) and isinstance(step.value, int)]
-        if self._segment is None and not (pointers and self._undo_record):
-            return
-        for record in patch_records(self.elf):
-            if any(pointer in record.added for pointer in pointers):
-                self._undo_record = b""  # So the patch's added code stays for good.
-            for step in steps if self._segment else ():
-                if isinstance(step, SetBytes) and (address := record.branch_target_in(step.address, len(step.new))):
-                    raise RefusedError(
-                        f"{self.name}: {step.subject} would overwrite the instruction at {address:#x}, which the "
-                        f"patch '{record.name}' needs; revert that patch first"
-                    )
+        records = patch_records(self.elf) if pointers and self._undo_record else []
+        if any(pointer in record.added for record in records for pointer in pointers):
+            self._undo_record = b""  # Without it, the patch's added code stays for good.
 
     def _check(self, temporary: str) -> None:
         for check in self.checks:
             check(temporary)
-
-
-def _without_idle_guard(data: bytes) -> bytes:
-    """Return a file as it was before it got the print guard, if all else is as it was then."""
-    earlier = restored(*split_off_record(data))
-    return earlier.data if earlier and not earlier.patch else data

@@ -14,11 +14,12 @@ from collections.abc import Iterator, Sequence
 
 from markpatch.classes import NamedTuple
 from markpatch.elf import headers
+from markpatch.elf.compression import signature_size
 from markpatch.elf.file import Contents, ElfFile
 from markpatch.regexes import regex
 
 _MAGIC = b"markpatch undo 2"
-_END = struct.Struct("<Q16s")  # the record's whole size, and the magic
+_END = struct.Struct("<IQ16s")  # the CRC-32 of the rest of the record, the record's whole size, and the magic
 _HEAD = struct.Struct("<QQIII")  # the earlier and the changed file's sizes, the checksum, pieces, the name's size
 _PIECE = struct.Struct("<QQQ?")
 _BLOCK, _SMALL_BLOCK = 1 << 16, 1 << 12  # the sizes in which two files are compared
@@ -46,35 +47,37 @@ class EarlierFile(NamedTuple):
 def undo_record(earlier: ElfFile, changed: ElfFile, patch: str = "") -> bytes:
     """Return the record from which `restored` makes the one file out of the other.
 
-    Without the name of a patch, nothing is carried, so the record holds only while the whole file is as it is now.
+    Without the name of a patch nothing is carried, nor if the earlier file has a signature. The record then holds only
+    while the whole file is as it is now.
     """
+    may_carry = patch and not signature_size(earlier.data)
     pieces: list[_KeptPiece] = []
     own_bytes, end = [], 0
     for piece in sorted(_kept_pieces(earlier, changed)):
         if piece.earlier >= end:  # Only in an odd file do the parts overlap.
-            pieces.append(piece if patch else piece._replace(is_carried=False))
+            pieces.append(piece if may_carry else piece._replace(is_carried=False))
             own_bytes.append(earlier.data[end : piece.earlier])
             end = piece.earlier + piece.size
     name = patch.encode("utf-8", "surrogatepass")
     head = _HEAD.pack(len(earlier.data), len(changed.data), _checksum(changed.data, pieces), len(pieces), len(name))
     table = b"".join(_PIECE.pack(*piece) for piece in pieces)
     body = zlib.compress(b"".join([head, name, table, *own_bytes, earlier.data[end:]]), 1)
-    return body + _END.pack(len(body) + _END.size, _MAGIC)
+    return body + _END.pack(zlib.crc32(body), len(body) + _END.size, _MAGIC)
 
 
 def split_off_record(data: Contents) -> tuple[Contents, bytes]:
-    """Return a file without its undo record, and that record, which has no bytes if there is none."""
+    """Return a file without its undo record, and that record, which has no bytes if it is missing or damaged."""
     if len(data) < _END.size:
         return data, b""
-    size, magic = _END.unpack(data[-_END.size :])
-    if magic[:-1] != _MAGIC[:-1] or not _END.size <= size < len(data):
+    checksum, size, magic = _END.unpack(data[-_END.size :])
+    if magic != _MAGIC or not _END.size <= size < len(data) or zlib.crc32(data[-size : -_END.size]) != checksum:
         return data, b""
     return data[:-size], data[-size:]
 
 
 def restored(changed: Contents, record: bytes) -> EarlierFile | None:
     """Return the earlier file, or None if the record is damaged or no longer fits the changed file."""
-    if not record.endswith(_MAGIC):
+    if not record:
         return None
     try:
         stream = zlib.decompressobj()
@@ -99,6 +102,12 @@ def restored(changed: Contents, record: bytes) -> EarlierFile | None:
         at, end = at + piece.earlier - end, piece.earlier + piece.size
     data = b"".join([*parts, body[at:]])
     return EarlierFile(data, name) if len(data) == size else None
+
+
+def without_guard(data: Contents) -> bytes | None:
+    """Return a file as it was before it got the print guard, or None if it has none or has changed since."""
+    earlier = restored(*split_off_record(data))
+    return earlier.data if earlier and not earlier.patch else None
 
 
 def _checksum(changed: Contents, pieces: Sequence[_KeptPiece]) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from markpatch.analysis.object_text import instruction_text, stored_text
 from markpatch.elf.headers import SHF_GROUP
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
-from markpatch.elf.symbols import Symbol
+from markpatch.elf.patch_records import PatchWrite, SavedRelocation
+from markpatch.elf.symbols import STT_SECTION, Symbol
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
 from markpatch.patching.steps import AddedCode, SetBytes, SetPointer, SetSite, Step
@@ -25,6 +26,7 @@ class ObjectEditor:
         self.probes: dict[int, Symbol] = {}  # the functions that the user has named, by address
         self.notices: list[str] = []
         self.is_changed = False
+        self.writes: list[PatchWrite] = []  # what the steps have done to the file's own code and data
         self._changes = ObjectChanges(elf)
         self._data_edits: list[Edit] = []
         self._code_spaces: dict[int, ObjectCodeSpace] = {}
@@ -36,6 +38,11 @@ class ObjectEditor:
             self._code_spaces[index] = ObjectCodeSpace(self._changes, index)
         return self._code_spaces[index]
 
+    @property
+    def has_added_code(self) -> bool:
+        """Whether any space for added code has been asked for."""
+        return bool(self._code_spaces)
+
     def apply(self, step: Step) -> list[Edit]:
         """Apply one step, and return the edits that it has made."""
         if isinstance(step, AddedCode):
@@ -46,6 +53,7 @@ class ObjectEditor:
         else:
             assert isinstance(step, SetBytes)  # no probe is patched here, so no note moves
             edits = list(self._set_code(step) if self.elf.is_code(step.address) else self._set_data(step))
+            self.writes += [self._write_of(step.address, edit) for edit in edits]
         if edits and self.elf.is_for_lto:
             raise RefusedError(
                 f"{self.elf.path}: is an LTO object, whose code a linker may make again without the change; "
@@ -65,6 +73,15 @@ class ObjectEditor:
             start = self.elf.sections[index].offset
             data[start : start + len(contents)] = contents
         return bytes(data)
+
+    def _write_of(self, address: int, edit: Edit) -> PatchWrite:
+        """Return an edit of the bytes at an address as a record keeps it, with the relocations that they had."""
+        saved = []
+        for relocation in self.elf.relocations_in(address, address + len(edit.new)):
+            symbol = self.elf.symbol_at(relocation.symbol)
+            name, home = "" if symbol.type == STT_SECTION else symbol.name, symbol.value if symbol.is_local else None
+            saved.append(SavedRelocation(relocation.address, relocation.type, name, home, relocation.addend))
+        return PatchWrite(address, edit.old, edit.new, saved)
 
     def _section_of(self, address: int) -> int:
         index = self.elf.section_at(address)

@@ -12,7 +12,7 @@ from markpatch.native.blocks import LINKED_GUARD, block_for
 from markpatch.patching.builtin_probe import prints_unchecked
 from markpatch.probes.print_guard import PRINT_GUARD, is_linked_with_guard
 from markpatch.probes.probe import UnpatchableError
-from markpatch.targets.file.undo_record import restored, split_off_record, undo_record
+from markpatch.targets.file.undo_record import undo_record
 from markpatch.targets.objects.merging import with_function_replaced
 
 _EARLIER_PROBE, _GUARD = "__markpatch1_print", "__markpatch1_print_guard"
@@ -36,9 +36,3 @@ def with_guard(path: str, data: bytes) -> bytes:
         return data
     guarded = with_function_replaced(elf, _EARLIER_PROBE, block_for(LINKED_GUARD, elf.architecture, path), _GUARD)
     return guarded + undo_record(ElfFile(path, data), ElfFile(path, guarded))
-
-
-def without_guard(elf: ObjectFile) -> ObjectFile:
-    """Return a file as it was before it got the guard. One that another tool has changed since keeps the guard."""
-    earlier = restored(*split_off_record(elf.data))
-    return ObjectFile(elf.path, earlier.data) if earlier and not earlier.patch else elf

@@ -1,6 +1,6 @@
 """The target for an object file, a kernel module or an archive, of which a changed copy is written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from markpatch.classes import replace
 from markpatch.elf.archives import THIN_ARCHIVE, is_archive, with_members
@@ -8,7 +8,7 @@ from markpatch.elf.compression import compression_for, compression_of, signature
 from markpatch.elf.file import map_file
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
-from markpatch.elf.opening import parse_all
+from markpatch.elf.opening import elf_members
 from markpatch.elf.symbols import STT_FUNC
 from markpatch.errors import RefusedError
 from markpatch.markers import NO_MARKERS, why_no_markers
@@ -17,8 +17,10 @@ from markpatch.patching.probe_functions import find_probe
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, Target
 from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.output import Original, write_copy
-from markpatch.targets.objects.editor import ObjectEditor, Rewriter
-from markpatch.targets.objects.print_guard import guard_edit, with_guard, without_guard
+from markpatch.targets.file.reverting import check_leaves_branch_targets, leftover_notice
+from markpatch.targets.objects.editor import Rewriter
+from markpatch.targets.objects.member import ObjectMember
+from markpatch.targets.objects.print_guard import guard_edit
 
 
 class ObjectTarget(Target):
@@ -33,27 +35,20 @@ class ObjectTarget(Target):
         """`rewrite` is called for each object whose sections or tables change their sizes."""
         self.name = path
         self.checks: list[Callable[[str], None]] = []  # each may raise, given the result under a temporary name
-        self._destination, self._rewrite = destination, rewrite
+        self._destination = destination
         stored, self._status = map_file(path)
         self._compression, self._whole = compression_of(stored), unpacked(path, stored)
         if self._whole[: len(THIN_ARCHIVE)] == THIN_ARCHIVE:
             raise RefusedError(f"{path}: is a thin archive, which only names its object files; change those")
-        self._signature = 0 if is_archive(self._whole) else signature_size(self._whole)
-        self._unsigned = self._whole[: -self._signature] if self._signature else self._whole
-        self._offsets: dict[Image, int] = {}
-        self._editors: dict[Image, ObjectEditor] = {}
-        self._guarded: set[Image] = set()  # those that came with the print guard, which they are edited without
-        self._guard_edits: dict[Image, Edit] = {}  # for those that are to get it
-        for offset, member in parse_all(path, self._unsigned):
-            if not isinstance(member, ObjectFile):
-                raise RefusedError(f"{member.path}: is a linked file; unpack it, and change it by itself")
-            elf = without_guard(member)
-            if elf is not member:
-                self._guarded.add(elf)
-            self._offsets[elf], self._editors[elf] = offset, ObjectEditor(elf)
+        found = (ObjectMember(name, offset, data, rewrite) for offset, name, data in elf_members(path, self._whole))
+        self._members: dict[Image, ObjectMember] = {member.elf: member for member in found}
 
     def images(self) -> Sequence[ObjectFile]:
-        return [editor.elf for editor in self._editors.values()]
+        return [member.elf for member in self._members.values()]
+
+    def member(self, image: Image) -> ObjectMember:
+        """Return what edits one of the images."""
+        return self._members[image]
 
     def why_no_markers(self) -> str:
         return NO_MARKERS if is_archive(self._whole) else why_no_markers(self.images()[0])
@@ -65,7 +60,7 @@ class ObjectTarget(Target):
             find_probe(other, name)  # it raises if the function cannot be a probe
             return Import(name)
         pointer = find_probe(image, name)
-        self._editors[image].probes |= {symbol.value: symbol for symbol in own if symbol.value == pointer}
+        self._members[image].editor.probes |= {symbol.value: symbol for symbol in own if symbol.value == pointer}
         return pointer
 
     def _member_defining(self, name: str) -> ObjectFile | None:
@@ -77,7 +72,7 @@ class ObjectTarget(Target):
         return None
 
     def code_space(self, image: Image, near: int) -> CodeSpace:
-        return self._editors[image].code_space(near)
+        return self._members[image].editor.code_space(near)
 
     def switch_probes(
         self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
@@ -91,43 +86,60 @@ class ObjectTarget(Target):
 
     def add_print_guard(self, image: Image, markers: Sequence[Marker]) -> bool:
         """Note that an object is to get the guard, after its other changes."""
-        if image not in self._guarded and (edit := guard_edit(self._editors[image].elf)):
-            self._guard_edits[image] = edit
+        if not (member := self._members[image]).is_guarded:
+            member.guard_edit = guard_edit(member.elf)
         return False
 
     def commit(self, patches: Sequence[Patch]) -> Committed:
-        edits = list(self._guard_edits.values())
+        members = self._members.values()
+        edits = [member.guard_edit for member in members if member.guard_edit]
         changed: set[str] = set()
         for patch in patches:
-            editor, start = self._editors[patch.image], self._offsets[patch.image]
-            own = [edit for step in patch.steps for edit in editor.apply(step)]
-            for edit in own:  # a negative offset stands for added code, which has no place in the old file
-                edits.append(edit if edit.offset < 0 else replace(edit, offset=start + edit.offset))
+            member = self._members[patch.image]
+            if member.record is None and member.editor.has_added_code:
+                check_leaves_branch_targets(member.elf, patch.steps)
+            own = [edit for step in patch.steps for edit in member.editor.apply(step)]
+            edits += _in_whole_file(member, own)
             changed.update(patch.names if own else ())
-        notices = [notice for editor in self._editors.values() for notice in editor.notices]
-        if edits and self._signature:
-            notices.append(
-                f"{self.name}: its signature would no longer hold, so the result has none; "
-                "sign it again with the kernel's scripts/sign-file"
-            )
-        result = self._result() if edits else bytes(self._whole)
-        if self._destination is not None:
-            default = self._compression
-            compression = default if self._destination == self.name else compression_for(self._destination, default)
-            source = Original(self.name, compression.compress(result) if compression else result, self._status)
-            notices += write_copy(source, (), self._destination, self._check)
-        return Committed(edits, changed, notices)
+        notices = [notice for member in members for notice in member.editor.notices]
+        results = {member: member.result() for member in members if member.is_changed}
+        return Committed(edits, changed, notices + self._write(results))
 
-    def _result(self) -> bytes:
-        """Return the whole changed file, uncompressed and without a signature."""
-        results = {}
-        for image, editor in self._editors.items():
-            if editor.is_changed or image in self._guard_edits:
-                data = editor.result(self._rewrite)
-                is_guarded = image in self._guarded or image in self._guard_edits
-                results[self._offsets[image]] = with_guard(image.path, data) if is_guarded else data
-        return with_members(self.name, self._whole, results) if is_archive(self._whole) else results[0]
+    def revert(self, name: str, holders: Sequence[Image]) -> Committed:
+        """Take a named patch out of the images that have it, or else raise RefusedError and change nothing."""
+        edits, notices, results = [], [], {}
+        for member in map(self.member, holders):
+            reverted, own = member.without_patch(name)
+            results[member] = reverted.data
+            edits += _in_whole_file(member, own)
+            notices += [] if reverted.is_exact else [leftover_notice(member.elf.path, name)]
+        return Committed(edits, {name}, notices + self._write(results))
+
+    def _write(self, results: Mapping[ObjectMember, bytes]) -> list[str]:
+        """Write the file with some members replaced, unless this is a dry run. Returns notices for the user."""
+        notices = [
+            f"{member.elf.path}: its signature would no longer hold, so the result has none; "
+            "sign it again with the kernel's scripts/sign-file"
+            for member, data in results.items()
+            if member.is_signed and not signature_size(data)
+        ]
+        if self._destination is None:
+            return notices
+        by_offset = {member.offset: data for member, data in results.items()}
+        if by_offset and is_archive(self._whole):
+            result = with_members(self.name, self._whole, by_offset)
+        else:
+            result = by_offset.get(0) or bytes(self._whole)
+        default = self._compression
+        compression = default if self._destination == self.name else compression_for(self._destination, default)
+        source = Original(self.name, compression.compress(result) if compression else result, self._status)
+        return notices + write_copy(source, (), self._destination, self._check)
 
     def _check(self, temporary: str) -> None:
         for check in self.checks:
             check(temporary)
+
+
+def _in_whole_file(member: ObjectMember, edits: Sequence[Edit]) -> list[Edit]:
+    """Return a member's edits with offsets in its archive. Added code has none, and keeps its -1."""
+    return [edit if edit.offset < 0 else replace(edit, offset=member.offset + edit.offset) for edit in edits]
