@@ -126,7 +126,7 @@ class Globals:
     def _got_slots(self) -> dict[str, int]:
         """Where the dynamic linker stores the address of each symbol that the file's code looks up, by name."""
         elf, kinds = self._elf, self._elf.architecture.relocations
-        found = (each for table in elf.relocations.tables for each in table.with_own_addends(kinds.relative))
+        found = elf.relocations.except_beyond(kinds.relative, 0)
         return {elf.dynamic_symbol(each.symbol).name: each.address for each in found if each.type == kinds.got}
 
     def complete(self, record: Type) -> Type:

@@ -159,3 +159,13 @@ def test_debians_python_by_its_debug_file():
     with markpatch.trace(functions=["PyDict_SetItem"], show=[value], command=command) as trace:
         names = [event.fields[value] for event in trace]
     assert names.count(b"str") > 100 and None not in names
+
+
+@pytest.mark.parametrize("isa", ["x86_64", "i386"])
+def test_a_librarys_exported_variable_is_the_one_that_its_code_uses(isa, tmp_path):
+    text = "int limit = 100;\nint allowed(int count) { return count <= limit; }"
+    library = build_text(tmp_path, text, "-g", "-O2", "-shared", "-fPIC", name="liblimit.so", isa=isa)
+    text = "extern int limit;\nint allowed(int);\nint main(void) { limit = 10; return allowed(50); }"
+    program = build_text(tmp_path, text, "-no-pie", "-fno-pie", str(library), *native(isa), isa=isa)
+    assert "_COPY" in check("readelf", "-r", program)
+    assert dict(fields_of(program, "allowed", show=["limit"]))["allowed:entry"]["limit"] == 10
