@@ -50,7 +50,7 @@ dist: $(VENV)/developing
 bench: $(VENV)/developing
 	@sh tests/packages.sh binutils gcc libc6-dev systemtap-sdt-dev bpftrace liblttng-ust-dev lttng-tools \
 		clang-19 libclang-rt-19-dev g++ gdb postgresql-15 valgrind duktape-dev librust-lua52-sys-dev uftrace time \
-		python3.11-dbg
+		python3.11-dbg lld-19
 	$(BIN)/pip install -q --no-deps -e . # compiles the C as it now stands, so that no measured run has to
 	$(BIN)/python -m benchmarks
 

@@ -11,7 +11,7 @@ from benchmarks.tools import ROOT, WORK, CannotRun
 
 NAMES = (
     *("off_site", "real_code", "hit", "usdt", "recording", "draining"),
-    *("listing", "functions", "enabling", "scaling", "readiness", "stopping", "attaching", "release"),
+    *("listing", "functions", "enabling", "scaling", "readiness", "stopping", "attaching", "patching", "release"),
 )
 
 

@@ -13,7 +13,7 @@ static void ask(int number)
     asked = 1;
 }
 
-static double now(void)
+static __attribute__((noipa)) double now(void)
 {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
