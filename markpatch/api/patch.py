@@ -1,5 +1,6 @@
 """`patch` puts the user's code in a file."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,7 @@ from markpatch.errors import MarkpatchError
 from markpatch.model import Outcome
 from markpatch.patching.named_patch import PatchAtPlace, PatchRequest, PatchTarget, build_patch, place_text
 from markpatch.progress import working
+from markpatch.targets.file.target import FileTarget
 
 
 @working("patching")
@@ -57,7 +59,8 @@ def patch(
 
 
 def _patch_file(request: PatchRequest, stored: StoredTarget) -> Outcome:
-    return _apply(request, patches_of(stored))
+    with stored.copying_ahead() if request.fixes and isinstance(stored, FileTarget) else contextlib.nullcontext():
+        return _apply(request, patches_of(stored))
 
 
 def _apply(request: PatchRequest, target: PatchTarget) -> Outcome:

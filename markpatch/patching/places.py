@@ -3,7 +3,6 @@
 A PLACE is a number, `NAME` or `NAME+OFFSET`, `FILE:LINE`, or `bytes:HEX`. NAME is a symbol, or a name as -f takes it.
 """
 
-import difflib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -67,6 +66,8 @@ def definitions(elf: ElfFile, name: str) -> list[Symbol]:
 
 def near_names(files: Sequence[ElfFile], name: str) -> str:
     """Return a hint to add to the message for a name that no file has. It may be empty."""
+    import difflib
+
     start = name[:1].encode(errors="replace")
     names = {symbol.name for elf in files for symbol in elf.symbols.starting_with(start)} - {name}
     if near := difflib.get_close_matches(name, sorted(names), 1):

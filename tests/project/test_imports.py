@@ -26,6 +26,7 @@ ON_DEMAND = (
     *("markpatch.patching.linked_fixes", "markpatch.patching.wrappers"),
     *("markpatch.analysis.reliance", "markpatch.analysis.register_flow"),
     *("markpatch.patching.fixes", "markpatch.targets.file.imports"),
+    "markpatch.patching.probes.marker_table",
     *("markpatch.targets.unwind.index", "markpatch.demangling", "markpatch.probes.namesakes"),
     *(
         "markpatch.probes.source_lines",

@@ -4,9 +4,8 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
-from markpatch.analysis.object_text import with_places
 from markpatch.api import PathLike
 from markpatch.classes import replace
 from markpatch.elf.file import map_file
@@ -14,14 +13,14 @@ from markpatch.elf.opening import is_linked
 from markpatch.errors import MarkpatchError, RefusedError
 from markpatch.model import Outcome
 from markpatch.targets.file.target import FileTarget
-from markpatch.targets.objects.changes import ObjectChanges
-from markpatch.targets.objects.target import ObjectTarget
 
 if TYPE_CHECKING:
     from markpatch.targets.file.named_patches import FilePatches
+    from markpatch.targets.objects.changes import ObjectChanges
     from markpatch.targets.objects.named_patches import ObjectPatches
+    from markpatch.targets.objects.target import ObjectTarget
 
-StoredTarget = FileTarget | ObjectTarget
+StoredTarget: TypeAlias = "FileTarget | ObjectTarget"
 
 
 def destination_of(path: str, output: PathLike | None, in_place: bool, dry_run: bool) -> str | None:
@@ -45,6 +44,8 @@ def change_file(
             return job(_linked_target(path, destination, plan.names))
     if libraries:
         raise RefusedError(f"{path}: only a linked file can load a library; name the library when you link")
+    from markpatch.targets.objects.target import ObjectTarget
+
     target = ObjectTarget(path, destination, _rewrite)
     try:
         outcome = job(target)
@@ -56,10 +57,13 @@ def change_file(
 
 def patches_of(stored: StoredTarget) -> "FilePatches | ObjectPatches":
     """Return a file as the holder of named patches."""
-    from markpatch.targets.file.named_patches import FilePatches
+    if isinstance(stored, FileTarget):
+        from markpatch.targets.file.named_patches import FilePatches
+
+        return FilePatches(stored)
     from markpatch.targets.objects.named_patches import ObjectPatches
 
-    return FilePatches(stored) if isinstance(stored, FileTarget) else ObjectPatches(stored)
+    return ObjectPatches(stored)
 
 
 def _linked_target(path: str, destination: str | None, libraries: Sequence[str] = ()) -> FileTarget:
@@ -68,8 +72,10 @@ def _linked_target(path: str, destination: str | None, libraries: Sequence[str] 
     return target
 
 
-def _for_users(target: ObjectTarget, message: str) -> str:
+def _for_users(target: "ObjectTarget", message: str) -> str:
     """Rewrite a message that starts with an object file's path, with SECTION+OFFSET for our made-up addresses."""
+    from markpatch.analysis.object_text import with_places
+
     elf = next((elf for elf in target.images() if message.startswith(f"{elf.path}:")), None)
     return message if elf is None else f"{elf.path}{with_places(elf, message.removeprefix(elf.path))}"
 
@@ -82,7 +88,7 @@ def _check_extension(target: FileTarget, temporary: str) -> None:
         check_extended(target.original, temporary)
 
 
-def _rewrite(changes: ObjectChanges, data: bytes) -> bytes:
+def _rewrite(changes: "ObjectChanges", data: bytes) -> bytes:
     """Lay out an object file that grows. LIEF is imported only here, as that takes longer than most jobs."""
     try:
         from markpatch.targets.objects.layout import rewrite

@@ -1,9 +1,10 @@
 """Writes a changed copy of a file atomically."""
 
 import contextlib
+import mmap
 import os
 import stat
-import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
 
 from markpatch.classes import dataclass
@@ -15,6 +16,7 @@ from markpatch.progress import tracked
 
 _CHUNK = 1 << 22
 _BLOCK = 1 << 14  # the edits within so many bytes are made with one write
+_WORTH_A_THREAD = 1 << 21  # the size of a file from which it is copied ahead
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
@@ -27,24 +29,61 @@ class Original:
     status: os.stat_result
 
 
+class EarlyCopy:
+    """A temporary file that a thread fills with a file's bytes, and syncs, while the edits are still worked out."""
+
+    def __init__(self, data: Contents, descriptor: int, path: str) -> None:
+        self.data, self.descriptor, self.path = data, descriptor, path
+        self._is_whole = False
+        self._thread = threading.Thread(target=self._fill)
+        self._thread.start()
+
+    def wait(self) -> bool:
+        """Wait for the thread, and return whether it has succeeded."""
+        self._thread.join()
+        return self._is_whole
+
+    def _fill(self) -> None:
+        with contextlib.suppress(OSError):  # `write_copy` then tries again, and reports it.
+            _write_all(self.descriptor, memoryview(self.data), 0)
+            os.fsync(self.descriptor)
+            self._is_whole = True
+
+
+@contextlib.contextmanager
+def copying_ahead(data: Contents, destination: str | None) -> Iterator[EarlyCopy | None]:
+    """Start to copy a large file for `write_copy`. The copy is removed at the end unless that has used it."""
+    with contextlib.ExitStack() as cleanup:
+        early = None
+        if destination is not None and len(data) >= _WORTH_A_THREAD:
+            with contextlib.suppress(OSError, RuntimeError):
+                early = EarlyCopy(data, *cleanup.enter_context(_temporary(os.path.realpath(destination))))
+                cleanup.callback(early.wait)
+        yield early
+
+
 def write_copy(
     source: Original,
     edits: Iterable[Edit],
     destination: str,
     check: Callable[[str], None] | None = None,
+    trailer: Callable[[Contents], bytes] | None = None,
+    early: EarlyCopy | None = None,
 ) -> list[str]:
     """Write `source` with `edits` to a temporary file, let `check` test it, and rename it to `destination`.
 
-    Renaming leaves a running program its old file. An edit with no old bytes appends. Returns notices for the user.
+    Renaming leaves a running program its old file. An edit with no old bytes appends. `trailer` is given the edited
+    file, and returns bytes to end it with. Returns notices for the user.
     """
     final = os.path.realpath(destination)
     try:
         existing = _existing(destination, final)
         in_place = existing is not None and os.path.samestat(existing, source.status)
-        with _temporary(final) as (descriptor, temporary):
-            for start in tracked(range(0, len(source.data), _CHUNK), "writing"):
-                _write_all(descriptor, memoryview(source.data)[start : start + _CHUNK], start)
+        with _copy_of(source.data, final, early) as (descriptor, temporary):
             _write_edits(source.path, descriptor, edits)
+            if trailer:
+                result = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+                _write_all(descriptor, trailer(result), len(result))
             if check:
                 check(temporary)
             notices = _copy_permissions(source, descriptor, in_place)
@@ -57,6 +96,18 @@ def write_copy(
     if in_place and source.status.st_nlink > 1:
         notices.append(f"{destination}: its other hard links keep the old contents")
     return notices
+
+
+@contextlib.contextmanager
+def _copy_of(data: Contents, final: str, early: EarlyCopy | None) -> Iterator[tuple[int, str]]:
+    """Give the descriptor and the path of a temporary file with some bytes."""
+    if early and early.data is data and early.wait():
+        yield early.descriptor, early.path
+        return
+    with _temporary(final) as (descriptor, temporary):
+        for start in tracked(range(0, len(data), _CHUNK), "writing"):
+            _write_all(descriptor, memoryview(data)[start : start + _CHUNK], start)
+        yield descriptor, temporary
 
 
 def _write_edits(path: str, descriptor: int, edits: Iterable[Edit]) -> None:
@@ -104,15 +155,15 @@ def _existing(destination: str, final: str) -> os.stat_result | None:
 
 @contextlib.contextmanager
 def _temporary(final: str) -> Iterator[tuple[int, str]]:
-    """Create a temporary file next to `final`, and remove it if the block raises."""
-    descriptor, path = tempfile.mkstemp(prefix=".markpatch-", dir=os.path.dirname(final))
+    """Create a temporary file next to `final`, and remove it at the end unless it has been renamed."""
+    # This is all that tempfile.mkstemp does, and importing that would take a fortieth of the time of a small patch.
+    path = os.path.join(os.path.dirname(final), f".markpatch-{os.urandom(8).hex()}")
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         yield descriptor, path
-    except BaseException:
+    finally:
         with contextlib.suppress(OSError):
             os.unlink(path)
-        raise
-    finally:
         os.close(descriptor)
 
 

@@ -1,6 +1,7 @@
 """The target for an executable or a library, of which a changed copy is written."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import Contents, ElfFile
@@ -10,7 +11,6 @@ from markpatch.elf.patch_records import NOTE_PATCH, PatchRecord, as_note, patch_
 from markpatch.errors import RefusedError
 from markpatch.markers import why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
-from markpatch.patching.probes.marker_table import add_print_guard, add_probes
 from markpatch.patching.steps import AddedCode, SetPointer, Step
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, ScratchRegion, Target
 from markpatch.probes.print_guard import unguarded_writes
@@ -18,7 +18,7 @@ from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.added_segment import AddedSegment
 from markpatch.targets.file.edits import edited, file_edits
 from markpatch.targets.file.layout import appended_size
-from markpatch.targets.file.output import Original, write_copy
+from markpatch.targets.file.output import EarlyCopy, Original, copying_ahead, write_copy
 from markpatch.targets.file.record_space import can_add_section, with_record_in_padding, with_record_section
 from markpatch.targets.file.reverting import check_leaves_branch_targets
 from markpatch.targets.file.undo_record import split_off_record, undo_record, without_guard
@@ -42,6 +42,13 @@ class FileTarget(Target):
         self._destination = destination
         self._libraries = [library for library in dict.fromkeys(libraries) if library not in self.elf.needed]
         self._segment: AddedSegment | None = None
+        self._early_copy: EarlyCopy | None = None
+
+    @contextlib.contextmanager
+    def copying_ahead(self) -> Iterator[None]:
+        """Have a thread start on the result, for a block that takes a while and then commits added code."""
+        with copying_ahead(self.elf.data, self._destination) as self._early_copy:
+            yield
 
     @property
     def is_extended(self) -> bool:
@@ -78,12 +85,16 @@ class FileTarget(Target):
             raise RefusedError(
                 f"{self.name}: '{function.name}' is defined in another file; a USDT probe cannot call it"
             )
+        from markpatch.patching.probes.marker_table import add_probes
+
         return add_probes(self.elf, markers, probes, function, self.reserve)
 
     def add_print_guard(self, image: Image, markers: Sequence[Marker]) -> bool:
         """Extend the file in memory, and keep the record with which `disable` can undo that."""
         if self.elf is not self.original or not unguarded_writes(self.elf, markers):
             return False
+        from markpatch.patching.probes.marker_table import add_print_guard
+
         segments: list[AddedSegment] = []
 
         def reserve(data_size: int) -> AddedSegment:
@@ -122,10 +133,7 @@ class FileTarget(Target):
             to_write = self._segment.edits(edits)
             notices += self._segment.notices
         if self._destination is not None:
-            data, to_write = (
-                (self._recorded_result(to_write, record, notices), []) if record else self._result(to_write)
-            )
-            notices += write_copy(Original(self.name, data, self._status), to_write, self._destination, self._check)
+            notices += self._write(self._destination, to_write, record)
         return Committed([*self._guard_edits, *edits, *added], changed, notices, self._libraries)
 
     def replace_by(self, data: bytes) -> list[str]:
@@ -141,21 +149,32 @@ class FileTarget(Target):
             return (without_guard(data) if self.elf is self.original else None) or data, []
         return self.elf.data, edits
 
-    def _recorded_result(self, edits: list[Edit], record: PatchRecord, notices: list[str]) -> bytes:
-        """Return the file with a named patch, its record and an undo record. An added segment has the first already."""
+    def _write(self, destination: str, edits: list[Edit], record: PatchRecord | None) -> list[str]:
+        """Write the result, which for a named patch ends in an undo record. Returns notices for the user."""
+        notices: list[str] = []
+        if record is None:
+            (data, edits), can_be_undone = self._result(edits), False
+        elif self._segment:  # which has the record already
+            data, can_be_undone = self.elf.data, True
+        else:
+            (data, can_be_undone), edits = self._recorded_result(edits, record, notices), []
+
+        def undo(changed: Contents) -> bytes:
+            return undo_record(self.stored, ElfFile(self.name, changed), record.name if record else "")
+
+        source, trailer = Original(self.name, data, self._status), undo if can_be_undone else None
+        return notices + write_copy(source, edits, destination, self._check, trailer, self._early_copy)
+
+    def _recorded_result(self, edits: list[Edit], record: PatchRecord, notices: list[str]) -> tuple[Contents, bool]:
+        """Return the file with a named patch that adds no code, and its record; and whether more may be appended."""
         changed = ElfFile(self.name, edited(self.elf.data, edits))
-        if self._segment is None:
-            note, must_keep_size = as_note(record_contents(self.elf, record)), appended_size(changed)
-            if can_add_section(changed) and not must_keep_size:
-                changed = ElfFile(self.name, with_record_section(changed, note))
-            elif (data := with_record_in_padding(changed, note)) is None:
-                notices.append(f"{self.name}: has no space for a record, so the patch cannot be listed or reverted")
-                return bytes(changed.data)
-            elif must_keep_size:
-                return data
-            else:
-                changed = ElfFile(self.name, data)
-        return bytes(changed.data) + undo_record(self.stored, changed, record.name)
+        note, must_keep_size = as_note(record_contents(self.elf, record)), appended_size(changed)
+        if can_add_section(changed) and not must_keep_size:
+            return with_record_section(changed, note), True
+        if (data := with_record_in_padding(changed, note)) is None:
+            notices.append(f"{self.name}: has no space for a record, so the patch cannot be listed or reverted")
+            return changed.data, False
+        return data, not must_keep_size
 
     def _respect_named_patches(self, steps: Sequence[Step]) -> None:
         """See to it that no later `revert` can break a change which is not a named patch. Raises RefusedError."""
