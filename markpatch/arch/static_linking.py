@@ -95,6 +95,14 @@ class StaticLinking(abc.ABC):
         """Return whether a branch with a type of relocation can be made to arrive in either instruction set."""
         return False
 
+    def may_need_pads(self, code: bytes, relocated: Collection[int]) -> bool:
+        """Return whether code that was compiled without landing pads may fail where they are checked.
+
+        That is so if it may take its own address without a relocation, or jump in a way that a function's pad rejects.
+        `relocated` has the offsets of its relocations.
+        """
+        return False
+
     def ignores_old_value(self, instruction: Instruction) -> bool:
         """Return whether an instruction that seems to read the register which it sets is only there to set it."""
         return False

@@ -70,6 +70,11 @@ class LinkedFixes:
         """What the user is to be told."""
         return [*self._fixes.notices, *self._wrappers.notices]
 
+    @property
+    def off_switches(self) -> dict[int, bytes]:
+        """After `finish`: the code that keeps a reverted fix's constructors from running, by its address."""
+        return self._placed.off_switches
+
     def with_insertions(self, others: Sequence[Insertion]) -> list[Insertion]:
         """Return the fixes' insertions together with the rest of the patch's, in the order in which they run."""
         run_after_wrappers(others, self._wrappers.insertions)

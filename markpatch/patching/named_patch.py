@@ -205,7 +205,7 @@ class _PartBuilder:
         targets = branch_targets_of(plan, steps) | own_targets
         notices = [*self._rewrites.notices, *(fixes.notices if fixes else ())]
         built = BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, notices, targets)
-        return built._replace(wrappers=fixes.wrappers) if fixes else built
+        return built._replace(wrappers=fixes.wrappers, off_switches=fixes.off_switches) if fixes else built
 
     def _plan(self, insertions: Sequence[Insertion]) -> Plan:
         """Return the plan for some insertions. Raises RefusedError unless all of them fit."""

@@ -13,7 +13,7 @@ from markpatch.patching.steps import SetPointer
 from markpatch.patching.target import Patch
 from markpatch.targets.file.named_patches import FilePatches
 from support.extension import MODES
-from support.tools import FIXTURES, build, build_text, run
+from support.tools import FIXTURES, build, build_text
 
 SOURCES = FIXTURES / "linking"
 # The program takes copies of the library's variables.
@@ -50,13 +50,6 @@ def target(folder, isa="x86_64", mode="pie", *flags, **options):
     if mode != "shared":
         return path, path
     return path, build_text(folder, MAIN, path, "-fno-pie", "-no-pie", name="main", isa=isa)
-
-
-def output_of(program, isa="x86_64"):
-    """Run a program that must succeed without a word on standard error."""
-    result = run(program, isa=isa)
-    assert (result.returncode, result.stderr) == (0, "")
-    return result.stdout
 
 
 def written(folder, text, name="fix.c"):

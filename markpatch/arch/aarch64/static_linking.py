@@ -1,6 +1,7 @@
 """The thread-local relocations and the glue code with which a fix is linked for AArch64."""
 
 import struct
+from collections.abc import Collection
 
 from markpatch.arch.aarch64.linking import ACCESS_LOW, ADD_LOW, ADRP, CALL, JUMP, LINKING, LITERAL
 from markpatch.arch.linking import BitField, Bits, Formula, RelocationKind
@@ -9,7 +10,7 @@ from markpatch.arch.static_linking import Glue, OperandField, StaticLinking, Thr
 _PAGE, _LOW, _LOW_OF_WORD = (LINKING.kinds[type] for type in (ADRP, ADD_LOW, ACCESS_LOW[3]))
 _ADD = BitField(4, (Bits(0, 12, 10),))
 _MOVE_WIDE = BitField(4, (Bits(0, 16, 5),))
-_RETURN = 0xD65F03C0
+_RETURN, _ADR, _BR = 0xD65F03C0, 0x10000000, 0xD61F0000
 
 
 def _code(*words: int) -> bytes:
@@ -81,6 +82,11 @@ class _AArch64StaticLinking(StaticLinking):
     def compiler_flags(self, has_protection: bool, mode_bit: int, header_flags: int) -> list[str]:
         """Outline atomics would call libgcc.a, and need its constructor."""
         return ["-mno-outline-atomics", *[self.landing_pad_flag] * has_protection]
+
+    def may_need_pads(self, code: bytes, relocated: Collection[int]) -> bool:
+        """Look for an `adr`, and for a `br` through any register but x16 and x17."""
+        words = (word for (word,) in struct.iter_unpack("<I", code[: len(code) & -4]))
+        return any(word & 0x9F000000 == _ADR or (word & ~0x3E0 == _BR and word >> 6 & 15 != 8) for word in words)
 
 
 STATIC_LINKING = _AArch64StaticLinking()

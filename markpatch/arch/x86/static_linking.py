@@ -1,5 +1,8 @@
 """The thread-local relocations and the glue code with which a fix is linked for x86."""
 
+import re
+from collections.abc import Collection
+
 from markpatch.arch.linking import BitField, Formula, RelocationKind
 from markpatch.arch.neutral import Instruction, split_operands
 from markpatch.arch.static_linking import Glue, OperandField, StaticLinking, ThreadModel, ThreadRelocation, ThreadWord
@@ -51,6 +54,10 @@ class _Amd64StaticLinking(_X86StaticLinking):
     )
     thread_address = Glue(bytes.fromhex("64488b042500000000 48034708 c3"))  # mov %fs:0, %rax; add 8(%rdi), %rax; ret
     thread_descriptor = Glue(bytes.fromhex("488b4008 c3"))  # mov 8(%rax), %rax; ret
+
+    def may_need_pads(self, code: bytes, relocated: Collection[int]) -> bool:
+        leas = re.finditer(rb"[\x48-\x4f]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]", code)  # of an operand from %rip
+        return any(lea.end() not in relocated for lea in leas)
 
 
 class _I386StaticLinking(_X86StaticLinking):

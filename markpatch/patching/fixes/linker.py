@@ -55,6 +55,7 @@ class FixLinker:
     def place(self, extra_code: int = 0, extra_data: int = 0) -> PlacedFixes:
         """Reserve the target's space, with so many more bytes for the rest of the patch, and lay the fixes out."""
         constructors, destructors = self._runner(CONSTRUCTORS), self._runner(DESTRUCTORS)
+        self._add_entry_pads()
         references, extra = self._references, LinkPiece("extra data", b"", extra_data, 16, is_writable=True)
         own = [*self._pieces, *self._resolver.own_data]
         data = [*references.got, extra, *(piece for piece in own if piece.is_writable)]
@@ -72,8 +73,7 @@ class FixLinker:
     def _why_unfit(self, owner: FixObject) -> Iterator[str]:
         """Yield each reason why an object file as a whole does not suit the target."""
         elf, pads = self._elf, self._elf.architecture.landing_pads
-        has_code = any(piece.is_code and piece.size for piece in owner.pieces.values())
-        if pads and has_code and elf.needs_landing_pads and not owner.elf.needs_landing_pads:
+        if pads and elf.needs_landing_pads and not owner.elf.needs_landing_pads and owner.branches_inside:
             yield (
                 f"{owner.path}: has no landing pads, which {elf.path} needs for {pads.name}; "
                 f"compile it with {elf.architecture.static_linking.landing_pad_flag}"
@@ -135,6 +135,15 @@ class FixLinker:
         }
         own = (names.get((each.piece, each.offset)) if isinstance(each, InPiece) else None for each in functions)
         return tuple(name or "a function with no name" for name in own)
+
+    def _add_entry_pads(self) -> None:
+        """Give each function that the rest of the patch may call a way in through a pointer."""
+        if not self._elf.needs_landing_pads:
+            return
+        for owner in self._resolver.objects[: len(self._fixes.objects)]:
+            for symbol in owner.defined:
+                if symbol.type == STT_FUNC and not owner.is_in_group(symbol) and (place := owner.place_of(symbol)):
+                    self._references.entries[place] = self._references.for_pointer(place, owner.name_of(symbol))
 
     def _runner(self, array: str) -> InPiece | None:
         """Return a function that calls the constructors or the destructors, with the file's own that it replaces."""

@@ -68,14 +68,19 @@ class PlacedFixes:
         self.off_switches: dict[int, bytes] = {}
 
     def pointer_to(self, name: str) -> int:
-        """Return the address, with its mode bit, of the function that `Fixes.function` gives for a name."""
+        """Return a pointer, with its mode bit, to the function that `Fixes.function` gives for a name.
+
+        If the file needs landing pads and the function has none, it leads to a stub that has.
+        """
         function = self._fixes.function(name)
         assert function
         owner = next(owner for owner in self._plan.objects if owner.elf is function.elf)
         place = owner.place_of(owner.symbols[function.symbol.position])
         if place is None or not place.piece.is_code:
             raise owner.elf.corrupt(f"its function '{name}' is not in its code")
-        return self._pointer(place)
+        entry = self._plan.references.entries.get(place, place)
+        assert isinstance(entry, InPiece)
+        return self._pointer(entry)
 
     def import_slot(self, name: str) -> int:
         """Return the address of a word that holds a function which was given to `need_import`."""

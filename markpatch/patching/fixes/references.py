@@ -23,7 +23,7 @@ from markpatch.patching.fixes.definitions import (
     OpenName,
     ThreadVariable,
 )
-from markpatch.patching.fixes.sections import FixObject, FixRelocation
+from markpatch.patching.fixes.sections import FRAMES, FixObject, FixRelocation
 
 _STUB_ALIGNMENT = 16
 _DF_STATIC_TLS = 0x10
@@ -53,6 +53,7 @@ class References:
         self.words: list[LoadedWord] = []
         self.got: list[LinkPiece] = []
         self.stubs: list[LinkerStub] = []
+        self.entries: dict[InPiece, Definition] = {}  # what a pointer to a function of the fixes is, if not its start
         self._elf, self._architecture, self._linking = elf, elf.architecture, elf.architecture.static_linking
         self._made: dict[tuple[object, ...], InPiece] = {}  # the GOT entries and the stubs, by what they are for
 
@@ -79,8 +80,10 @@ class References:
             self.add_branch(Fixup(piece, offset, type, kind, FixedNumber(0), addend, subject), definition, name)
             return
         elif piece.is_writable and owner.holds_pointer(relocation):
-            self.words.append(LoadedWord(piece, offset, self._callable(definition, name), addend))
+            self.words.append(LoadedWord(piece, offset, self.for_pointer(definition, name), addend))
             return
+        elif piece.name == FRAMES and isinstance(definition, InPiece):
+            target = definition
         else:
             target = self._nearby(definition, name)
         self.fixups.append(Fixup(piece, offset, type, kind, target, addend, subject))
@@ -102,7 +105,15 @@ class References:
 
     def got_entry(self, definition: Definition, name: str) -> InPiece:
         """Return a word that holds the address of something, as a pointer to it has."""
-        return self._entry("address", self._callable(definition, name))
+        return self._entry("address", self.for_pointer(definition, name))
+
+    def for_pointer(self, definition: Definition, name: str) -> Definition:
+        """Return a definition, or a stub for it if it is a function that a pointer could not lead to."""
+        if isinstance(definition, IndirectFunction):
+            return self.call_stub(definition, name)
+        if isinstance(definition, InPiece | InTarget | OpenName) and self._lacks_landing_pad(definition):
+            return self._stub(f"pad_{name}", self._linking.jump, definition)
+        return definition
 
     def call_slot(self, definition: Definition) -> InPiece | InTarget:
         """Return a word through which a function can be called."""
@@ -130,21 +141,13 @@ class References:
 
     def _nearby(self, definition: Definition, name: str) -> FinalPlace:
         """Return the place that code may take for a definition if it does not go through the GOT."""
-        definition = self._callable(definition, name)
+        definition = self.for_pointer(definition, name)
         if isinstance(definition, Imported) and definition.symbol.type in (STT_FUNC, STT_GNU_IFUNC):
             return self.call_stub(definition, name)
         if isinstance(definition, Imported | IndirectFunction | ThreadVariable):
             raise CannotLinkError(
                 "the dynamic linker decides where it is, and the code expects it nearby; compile it with -fPIC"
             )
-        return definition
-
-    def _callable(self, definition: Definition, name: str) -> Definition:
-        """Return a definition, or a stub for it if it is a function that a pointer could not lead to."""
-        if isinstance(definition, IndirectFunction):
-            return self.call_stub(definition, name)
-        if isinstance(definition, InTarget | OpenName) and self._lacks_landing_pad(definition):
-            return self._stub(f"pad_{name}", self._linking.jump, definition)
         return definition
 
     def _lacks_landing_pad(self, definition: Definition) -> bool:
@@ -154,6 +157,8 @@ class References:
             return False
         if isinstance(definition, InTarget) and definition.is_function:
             return not self._elf.read_up_to(definition.pointer, len(pads.for_calls[0])).startswith(pads.for_calls)
+        if isinstance(definition, InPiece) and definition.is_function:
+            return not definition.piece.contents.startswith(pads.for_calls, definition.offset)
         return isinstance(definition, OpenName)
 
     def _for_thread_model(self, model: ThreadModel, variable: Definition) -> FinalPlace:

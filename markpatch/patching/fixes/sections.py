@@ -12,6 +12,8 @@ from markpatch.elf.symbols import STT_FILE, STT_FUNC, STT_SECTION, Symbol
 from markpatch.errors import RefusedError
 from markpatch.names import printable
 from markpatch.patching.fixes.definitions import InPiece, LinkPiece
+from markpatch.patching.fixes.space import PERSONALITY_ROUTINES
+from markpatch.regexes import regex
 
 FRAMES = ".eh_frame"
 CONSTRUCTORS, DESTRUCTORS = ".init_array", ".fini_array"
@@ -21,6 +23,7 @@ _FOR_OTHER_LINKERS = (
     ".note.gnu.property",
     ".sframe",
 )  # The first is checked, and .eh_frame says all that the second does.
+_RETURNS_TWICE = regex(r"setjmp$|^(vfork|getcontext|swapcontext)$")
 _START_UP_CODE = (".init", ".fini", ".ctors", ".dtors", ".preinit_array")
 
 
@@ -102,6 +105,31 @@ class FixObject:
             piece for number, piece in self.pieces.items() if self.elf.sections[number].type == index.segment_type
         )
         return any(row.entry is not None for table in tables for row in index.compiled_rows(table.contents, 0)[0])
+
+    @property
+    def branches_inside(self) -> bool:
+        """Whether an indirect branch may lead anywhere in the code but to the symbol of a function.
+
+        So it does to a label of a jump table, to an exception handler, and to where `setjmp` returns.
+        """
+        if any(symbol.name in PERSONALITY_ROUTINES or _RETURNS_TWICE.search(symbol.name) for symbol in self.symbols):
+            return True
+        for index, piece in self.pieces.items():
+            relocations = self.relocations[index]
+            offsets = {relocation.offset for relocation in relocations}
+            if piece.is_code and self.elf.architecture.static_linking.may_need_pads(piece.contents, offsets):
+                return True
+            if not piece.name.startswith((FRAMES, CONSTRUCTORS, DESTRUCTORS)) and any(
+                map(self._names_label, relocations)
+            ):
+                return True
+        return False
+
+    def _names_label(self, relocation: FixRelocation) -> bool:
+        """Return whether a relocation takes an address in the code other than by a function's symbol."""
+        piece = self.pieces.get(relocation.symbol.section)
+        is_label = piece is not None and piece.is_code and relocation.symbol.type != STT_FUNC
+        return is_label and relocation.kind.formula is not Formula.BRANCH
 
     def _piece(self, index: int, section: Section) -> LinkPiece:
         """Return a section as a piece. Constants that hold addresses are writable, since loading may change them."""

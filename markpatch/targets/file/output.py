@@ -1,14 +1,13 @@
 """Writes a changed copy of a file atomically."""
 
 import contextlib
-import mmap
 import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
 from markpatch.classes import dataclass
-from markpatch.elf.file import Contents
+from markpatch.elf.file import Contents, map_file
 from markpatch.errors import WriteError
 from markpatch.kernel import change_owner
 from markpatch.model import Edit
@@ -56,8 +55,10 @@ def copying_ahead(data: Contents, destination: str | None) -> Iterator[EarlyCopy
     with contextlib.ExitStack() as cleanup:
         early = None
         if destination is not None and len(data) >= _WORTH_A_THREAD:
-            with contextlib.suppress(OSError, RuntimeError):
-                early = EarlyCopy(data, *cleanup.enter_context(_temporary(os.path.realpath(destination))))
+            with contextlib.suppress(OSError, RuntimeError, WriteError):  # `write_copy` reports what is wrong.
+                final = os.path.realpath(destination)
+                _existing(destination, final)
+                early = EarlyCopy(data, *cleanup.enter_context(_temporary(final)))
                 cleanup.callback(early.wait)
         yield early
 
@@ -82,7 +83,7 @@ def write_copy(
         with _copy_of(source.data, final, early) as (descriptor, temporary):
             _write_edits(source.path, descriptor, edits)
             if trailer:
-                result = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+                result = map_file(temporary)[0]  # A mapping from our own descriptor would keep it from being run.
                 _write_all(descriptor, trailer(result), len(result))
             if check:
                 check(temporary)

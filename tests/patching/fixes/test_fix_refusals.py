@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 from support.extension import load, strip
-from support.linking import link, output_of, target, written
+from support.fixes import output_of
+from support.linking import link, target, written
 from support.tools import binutil, build, build_text, check
 
 from markpatch.errors import MarkpatchError
@@ -99,7 +100,7 @@ def test_the_users_compiler_and_flags(tmp_path, monkeypatch, isa, environment):
     path, _ = target(tmp_path, isa)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert output_of(link(path, written(tmp_path, SETS_COUNT)), isa) == "40 9 7 3 0\n"
+    assert output_of(link(path, written(tmp_path, SETS_COUNT)), isa=isa) == "40 9 7 3 0\n"
 
 
 def test_an_object_needs_no_compiler(tmp_path, monkeypatch):
@@ -132,8 +133,8 @@ def test_a_stripped_file_takes_addresses_or_its_debug_file(tmp_path, isa):
     assert "has nothing of its own at 0x7000000" in refusal(path, fix, defines={"twice": 0x7000000}, hook=hook)
     linked = shutil.copy(path, tmp_path / "linked")
     check(binutil("objcopy", isa), f"--add-gnu-debuglink={debug}", linked)
-    assert output_of(link(path, fix, defines=addresses, hook=hook), isa) == "40 8 7 3 0\n"
-    assert output_of(link(linked, fix, hook=hook), isa) == "40 8 7 3 0\n"
+    assert output_of(link(path, fix, defines=addresses, hook=hook), isa=isa) == "40 8 7 3 0\n"
+    assert output_of(link(linked, fix, hook=hook), isa=isa) == "40 8 7 3 0\n"
 
 
 @pytest.mark.parametrize(("cc", "attribute"), [("gcc", "regparm(3)"), ("clang", "fastcall")])
@@ -147,7 +148,7 @@ def test_a_static_function_with_register_arguments_must_be_declared_so(tmp_path,
     fix = "int show(int, int); int run(void) { return show(3, 4); }"
     assert "has moved its arguments into registers" in refusal(path, written(tmp_path, fix))
     link(path, written(tmp_path, f"__attribute__(({attribute})) {fix}"), defines={"show": "show"})
-    assert output_of(path, "i386") == "1 0\n3 4\n"
+    assert output_of(path, isa="i386") == "1 0\n3 4\n"
 
 
 def test_a_function_that_only_has_clones(tmp_path):

@@ -4,9 +4,11 @@ import re
 
 import pytest
 from support.extension import MODES, load, strip
-from support.linking import SOURCES, link, output_of, target, written
+from support.fixes import output_of
+from support.linking import SOURCES, link, target, written
 from support.tools import ISAS, build, build_text, capture, check, need, run, run_compiler
 
+import markpatch
 from markpatch.errors import RefusedError
 
 PLAIN = "two 0 0 12 1 8 12 5 2 1024 13\n42 6 8 4 1\nfinished\n"
@@ -25,9 +27,9 @@ def test_a_fix_uses_its_own_data_and_the_targets(tmp_path, isa, mode):
         pytest.skip("this toolchain makes no static PIE")
     path, program = target(tmp_path, isa, mode)
     link(path, fix_object(tmp_path, "plain_fix.c", "-O2", "-fPIC", isa=isa))
-    assert output_of(program, isa) == PLAIN
+    assert output_of(program, isa=isa) == PLAIN
     strip(path, "gnu", isa)
-    assert output_of(program, isa) == PLAIN
+    assert output_of(program, isa=isa) == PLAIN
 
 
 @pytest.mark.parametrize("mode", ["pie", "nopie", "shared"])
@@ -35,11 +37,11 @@ def test_a_fix_uses_its_own_data_and_the_targets(tmp_path, isa, mode):
 def test_a_fix_imports_what_the_target_does_not(tmp_path, isa, mode):
     path, program = target(tmp_path, isa, mode)
     link(path, fix_object(tmp_path, "importing_fix.c", "-O2", "-fPIC", isa=isa))
-    assert output_of(program, isa) in map(IMPORTING.format, (0, 22))
+    assert output_of(program, isa=isa) in map(IMPORTING.format, (0, 22))
     assert load(path).needed[-1] == "libm.so.6"
     for tool in ("gnu", "llvm"):
         strip(path, tool, isa)
-        assert output_of(program, isa) in map(IMPORTING.format, (0, 22))
+        assert output_of(program, isa=isa) in map(IMPORTING.format, (0, 22))
         assert capture("readelf", "-W", "-d", "-r", "-V", "--dyn-syms", path).stderr == ""
 
 
@@ -48,7 +50,7 @@ def test_a_fix_imports_what_the_target_does_not(tmp_path, isa, mode):
 def test_exceptions_are_thrown_and_caught_in_a_fix_and_pass_through_it(tmp_path, isa, mode):
     path = build(tmp_path / "target", SOURCES / "throwing_target.cpp", "-O1", *MODES[mode], isa=isa)
     link(path, fix_object(tmp_path, "throwing_fix.cpp", "-O2", "-fPIC", isa=isa))
-    assert output_of(path, isa) == THROWING
+    assert output_of(path, isa=isa) == THROWING
 
 
 @pytest.mark.parametrize("flags", ["-O0 -fPIC", "-O2 -fPIE", "-Os -fpic -ffunction-sections -fdata-sections -fcommon"])
@@ -57,13 +59,13 @@ def test_exceptions_are_thrown_and_caught_in_a_fix_and_pass_through_it(tmp_path,
 def test_objects_from_any_compiler_and_flags(tmp_path, isa, cc, flags):
     path, _ = target(tmp_path, isa)
     link(path, fix_object(tmp_path, "plain_fix.c", *flags.split(), "-fstack-protector-all", isa=isa, cc=cc))
-    assert output_of(path, isa) == PLAIN
+    assert output_of(path, isa=isa) == PLAIN
 
 
 @pytest.mark.parametrize("isa", ISAS)
 def test_an_object_for_a_fixed_address_suits_only_a_program_at_one(tmp_path, isa):
     fix = fix_object(tmp_path, "plain_fix.c", "-O2", "-fno-pic", isa=isa)
-    assert output_of(link(target(tmp_path, isa, "nopie")[0], fix), isa) == PLAIN
+    assert output_of(link(target(tmp_path, isa, "nopie")[0], fix), isa=isa) == PLAIN
     if isa != "aarch64":  # whose code is the same
         with pytest.raises(RefusedError, match="compile it with -fPIC"):
             link(target(tmp_path, isa)[0], fix)
@@ -79,7 +81,7 @@ def test_targets_from_other_linkers(tmp_path, ld):
 @pytest.mark.parametrize(("isa", "other"), [("arm", "thumb"), ("thumb", "arm")])
 def test_a_fix_may_be_in_the_other_mode(tmp_path, isa, other):
     path, _ = target(tmp_path, isa)
-    assert output_of(link(path, fix_object(tmp_path, "plain_fix.c", "-O2", "-fPIC", isa=other)), isa) == PLAIN
+    assert output_of(link(path, fix_object(tmp_path, "plain_fix.c", "-O2", "-fPIC", isa=other)), isa=isa) == PLAIN
 
 
 @pytest.mark.parametrize("mode", ["pie", "shared"])
@@ -95,7 +97,7 @@ def test_a_fix_may_be_in_the_other_mode(tmp_path, isa, other):
 def test_each_way_to_a_thread_local(tmp_path, isa, flag, mode):
     path, program = target(tmp_path, isa, mode)
     link(path, fix_object(tmp_path, "plain_fix.c", "-O2", "-fPIC", flag, isa=isa))
-    assert output_of(program, isa) == PLAIN
+    assert output_of(program, isa=isa) == PLAIN
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -113,7 +115,7 @@ def test_a_program_reads_a_librarys_thread_local_in_each_thread(tmp_path, isa):
         return show(0) || pthread_create(&other, 0, show, 0) || pthread_join(other, 0) || show(0);
     }
     """
-    assert output_of(link(path, written(tmp_path, text)), isa).startswith("3 7\n3 7\n4 8\n")
+    assert output_of(link(path, written(tmp_path, text)), isa=isa).startswith("3 7\n3 7\n4 8\n")
 
 
 def test_a_library_calls_the_function_that_interposes_its_own(tmp_path):
@@ -153,7 +155,7 @@ def test_a_second_fix_with_much_data_does_not_bind_to_the_first(tmp_path, isa):
     __attribute__((constructor)) static void start(void) { large[sizeof large - 1] = getppid() > 0; }
     int run(void) { return printf("second %d\\n", large[sizeof large - 1]); }"""
     link(path, written(tmp_path, text), hook="second_hook")
-    assert output_of(path, isa) == PLAIN.replace("finished", "second 1\nfinished")
+    assert output_of(path, isa=isa) == PLAIN.replace("finished", "second 1\nfinished")
 
 
 @pytest.mark.parametrize("isa", ["x86_64", "aarch64", "thumb"])
@@ -167,7 +169,7 @@ def test_a_fix_in_cxx_brings_its_library_to_a_program_in_c(tmp_path, isa):
         return 0;
     }"""
     path = link(target(tmp_path, isa)[0], written(tmp_path, text, "fix.cpp"))
-    assert output_of(path, isa).startswith("45\n")
+    assert output_of(path, isa=isa).startswith("45\n")
     assert "libstdc++.so.6" in load(path).needed
 
 
@@ -208,21 +210,80 @@ def test_a_musl_program_imports_from_musl(tmp_path):
     assert output_of(tmp_path / "target") == PLAIN
 
 
-def test_a_function_without_a_landing_pad_is_called_through_a_pointer(tmp_path):
-    flags = "-mbranch-protection=standard", "-nostartfiles", "-Wl,-z,force-bti"
+def with_bti(folder):
+    """Build a program whose indirect branches qemu checks, and whose status is what its hook returns."""
     text = """void _exit(int);
     __attribute__((used, target("branch-protection=none"))) static int twice(int value) { return 2 * value; }
     static int idle(void) { return 1; }
     int (*volatile hook)(void) = idle;
     void _start(void) { _exit(hook()); }"""
-    path = build_text(tmp_path, text, *flags, isa="aarch64")
-    fix = """int twice(int), abs(int), (*volatile both[])(int) = {twice, abs};
-    int run(void) { return both[1](both[0](-21)); }"""
-    with pytest.raises(RefusedError, match=r"has no landing pads.*-mbranch-protection=standard"):
-        link(path, build_text(tmp_path, fix, "-c", "-fPIC", name="fix.o", isa="aarch64"))
-    link(path, written(tmp_path, fix))
+    return build_text(folder, text, "-mbranch-protection=standard", "-nostartfiles", "-Wl,-z,force-bti", isa="aarch64")
+
+
+@pytest.mark.parametrize("form", ["source", "object without pads"])
+def test_functions_without_landing_pads_are_called_through_pointers(tmp_path, form):
+    text = """int twice(int), abs(int);
+    int next(int value) { return value + 1; }
+    int (*volatile steps[])(int) = {twice, abs, next};
+    int run(void) { return 1 + steps[2](steps[1](steps[0](-20))); }"""
+    fix = written(tmp_path, text)
+    if form != "source":
+        fix = build(tmp_path / "fix.o", fix, "-c", "-O2", "-fPIC", isa="aarch64")
+    path = link(with_bti(tmp_path), fix)
     assert load(path).needs_landing_pads
     assert run(path, isa="aarch64").returncode == 42
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "static int one(void) { return 1; } int (*volatile kept)(void); void run(void) { kept = one; }",
+        "int run(int at) { static void *const to[] = {&&a, &&b}; goto *to[at]; a: return 1; b: return 2; }",
+        "#include <setjmp.h>\njmp_buf saved; int run(void) { return !setjmp(saved); }",
+    ],
+    ids=["static function", "label", "setjmp"],
+)
+@pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+def test_an_object_that_branches_to_its_own_labels_must_have_landing_pads(tmp_path, isa, text):
+    path = with_bti(tmp_path) if isa == "aarch64" else target(tmp_path, isa, "pie", "-fcf-protection", "-Wl,-z,ibt")[0]
+    with pytest.raises(RefusedError, match=r"has no landing pads.* compile it with -(mbranch|fcf)-protection"):
+        link(path, build_text(tmp_path, text, "-c", "-O2", "-fPIC", "-fcf-protection=none", name="fix.o", isa=isa))
+
+
+@pytest.mark.parametrize("isa", ["x86_64", "i386", "aarch64", "thumb"])
+def test_the_constructors_of_a_fix_stop_when_it_is_reverted_before_a_later_one(tmp_path, isa):
+    path, _ = target(tmp_path, isa)
+    original = path.read_bytes()
+    for name, function, types, values in (
+        ("first", "work", "const char *text", "text"),
+        ("second", "unpatched", "void", ""),
+    ):
+        text = f"""#include <stdio.h>
+        __attribute__((constructor)) static void start(void) {{ puts("+{name}"); }}
+        __attribute__((destructor)) static void finish(void) {{ puts("-{name}"); }}
+        int __real_{function}({types});
+        int __wrap_{function}({types}) {{ return __real_{function}({values}); }}"""
+        markpatch.patch(path, fixes=[written(tmp_path, text, f"{name}.c")], in_place=True)
+    assert output_of(path, isa=isa) == "+first\n+second\nunpatched\n40 5 7 3 0\n-second\n-first\n"
+    markpatch.revert("first", path, in_place=True)
+    assert output_of(path, isa=isa) == "+second\nunpatched\n40 5 7 3 0\n-second\n"
+    markpatch.revert("second", path, in_place=True)
+    assert path.read_bytes() == original
+
+
+def test_a_large_file_is_copied_ahead_and_a_refusal_leaves_nothing(tmp_path):
+    ballast = written(tmp_path, "const char ballast[3 << 20] = {1};", "ballast.c")
+    path, _ = target(tmp_path, "x86_64", "pie", ballast)
+    (results := tmp_path / "results").mkdir()
+    fix = written(tmp_path, "int nowhere(void); int __wrap_work(const char *text) { return nowhere(); }")
+    with pytest.raises(RefusedError, match="cannot link 'nowhere'"):
+        markpatch.patch(path, fixes=[fix], output=results / "fixed")
+    assert not list(results.iterdir())
+    fix = written(tmp_path, 'int puts(const char *); int __wrap_work(const char *text) { return !puts("fixed"); }')
+    markpatch.patch(path, fixes=[fix], output=results / "fixed")
+    assert [output_of(each) for each in results.iterdir()] == ["fixed\n"]
+    markpatch.revert("fix", results / "fixed", in_place=True)
+    assert (results / "fixed").read_bytes() == path.read_bytes()
 
 
 def test_gdb_names_the_functions_of_a_fix(tmp_path):
@@ -250,4 +311,4 @@ def test_a_thread_is_cancelled_in_a_fix(tmp_path, isa):
     }
     int run(void) { pthread_t other; return pthread_create(&other, 0, wait_forever, 0) || pthread_join(other, 0); }"""
     fix = build_text(tmp_path, text, "-c", "-O2", "-fPIC", "-fexceptions", name="fix.o", isa=isa)
-    assert output_of(link(target(tmp_path, isa)[0], fix), isa).startswith("cleaned\n")
+    assert output_of(link(target(tmp_path, isa)[0], fix), isa=isa).startswith("cleaned\n")
