@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError, WriteError
     from markpatch.model import (
         Bytes,
+        Call,
         Change,
         Edit,
         Insert,
@@ -52,6 +53,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BadFileError",
     "Bytes",
+    "Call",
     "Change",
     "Edit",
     "Event",
@@ -136,7 +138,7 @@ _HOMES = {
     "checks.documents": "audit_document",
     "checks.findings": "Finding",
     "errors": "BadFileError MarkpatchError NoSuchMarkerError RefusedError WriteError",
-    "model": "Bytes Change Edit Insert Listing Marker NamedPatch Operand Outcome Replace Site Usdt",
+    "model": "Bytes Call Change Edit Insert Listing Marker NamedPatch Operand Outcome Replace Site Usdt",
     "resources": "cflags cmake_dir include_dir pkgconfig_dir",
     "tracing.events.event": "Event StackFrame",
     "tracing.recording_writer": "Recorded",

@@ -302,6 +302,15 @@ class Insert:
 
 
 @dataclass(frozen=True, slots=True)
+class Call:
+    """A patch that calls a function of a fix before an instruction, and keeps every register."""
+
+    place: int | str
+    call: str  # such as "check(req->size, 10)"
+    expect: bytes | str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Bytes:
     """A patch that overwrites code or data."""
 

@@ -22,6 +22,7 @@ HEADERS = {
     "control": ["runtime/control.h"],
     "probe": ["shared/probe.h"],
     "dispatcher": ["dispatcher/dispatcher.h"],
+    "call_plan": ["call_dispatcher/call_plan.h"],
     "lookups": ["dispatcher/lookups.h"],
     "buffers": ["recorder/buffers.h"],
     "recorder": ["recorder/recorder.h", "recorder/forbidden.h"],

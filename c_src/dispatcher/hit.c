@@ -3,7 +3,7 @@
  * markpatch_enter, in arch/, saves the general registers and calls markpatch_begin. If that returns 1, it saves the
  * vector registers too, and makes each call that markpatch_next sets up.
  */
-#include "dispatcher.h"
+#include "program_state.h"
 
 _Static_assert(__builtin_offsetof(struct call, integers) == CALL_INTEGERS, "");
 _Static_assert(__builtin_offsetof(struct call, floats) == CALL_FLOATS, "");
@@ -20,18 +20,6 @@ _Static_assert(sizeof(struct call) <= CALL_SIZE && sizeof(struct hit) <= HIT_SIZ
 struct filled {
     unsigned integers, floats, words;
 };
-
-/* Notes how the assembly is to save the vector registers. The processor is asked only once. */
-static void choose_state_saving(struct hit *hit)
-{
-    unsigned *cache = MARKPATCH_FOLLOW(unsigned *, markpatch_file.state_cache);
-    unsigned known = __atomic_load_n(cache, __ATOMIC_RELAXED);
-
-    if (!known)
-        __atomic_store_n(cache, known = machine_vector_state(), __ATOMIC_RELAXED);
-    hit->state_size = known & ~7u;
-    hit->state_way = known & 7;
-}
 
 /* Puts an argument after the first `used` words in memory. Returns how many are used then. */
 static unsigned put_in_memory(uintptr_t *words, unsigned used, u64 value, struct field_type type)
@@ -114,20 +102,6 @@ int markpatch_begin(const struct site *site, const unsigned char *saved, struct 
     hit->site = site;
     hit->saved = saved;
     return serve(marker, hit);
-}
-
-/* Returns the address of this thread's errno, or null if the file has no way to find it. */
-static int *errno_address(void)
-{
-    const struct file *file = &markpatch_file;
-
-    if (file->errno_function)
-        return MARKPATCH_FOLLOW(int *(*)(void), file->errno_function)();
-    if (file->errno_pointer)
-        return ((int *(*)(void))(uintptr_t)file->errno_pointer)();
-    if (file->errno_slot && *MARKPATCH_FOLLOW(void **, file->errno_slot))
-        return markpatch_call_slot(MARKPATCH_FOLLOW(void *, file->errno_slot), MARKPATCH_FOLLOW(void *, file->got));
-    return file->errno_offset ? (int *)(machine_thread_pointer() + (uintptr_t)file->errno_offset) : 0;
 }
 
 /* Adds an argument to a call, in the register or the stack word that the ABI gives it. */

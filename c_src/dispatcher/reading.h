@@ -25,6 +25,11 @@ static inline void start_reading(struct reading *reading, const struct site *sit
     reading->found = 1;
 }
 
+static inline void note_readable(struct reading *reading, uintptr_t address)
+{
+    reading->good_pages[reading->found++ % KNOWN_PAGES] = address / PAGE;
+}
+
 static int is_readable(struct reading *reading, uintptr_t address)
 {
     for (unsigned index = 0; index < reading->found && index < KNOWN_PAGES; index++)
@@ -32,7 +37,7 @@ static int is_readable(struct reading *reading, uintptr_t address)
             return 1;
     if (!system_can_read(address))
         return 0;
-    reading->good_pages[reading->found++ % KNOWN_PAGES] = address / PAGE;
+    note_readable(reading, address);
     return 1;
 }
 
@@ -109,7 +114,7 @@ static int load(struct reading *reading, u64 *value, unsigned size)
 }
 
 /* Returns the most bytes of a string that printf would read. It takes a negative precision for none. */
-static size_t string_limit(const struct operand *operand, const u64 *values)
+static inline size_t string_limit(const struct operand *operand, const u64 *values)
 {
     size_t limit = operand->limit == NO_LIMIT ? SIZE_MAX : operand->limit;
 
@@ -120,7 +125,7 @@ static size_t string_limit(const struct operand *operand, const u64 *values)
 }
 
 /* Returns whether a string can be read up to its terminating zero, or for `limit` bytes. */
-static int is_string(struct reading *reading, uintptr_t address, size_t limit)
+static inline int is_string(struct reading *reading, uintptr_t address, size_t limit)
 {
     for (size_t done = 0, size; done < limit; done += size) {
         if (!is_readable(reading, address + done))

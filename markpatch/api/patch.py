@@ -9,7 +9,9 @@ from markpatch.api import PathLike
 from markpatch.api.common.files import StoredTarget, change_file, destination_of, patches_of
 from markpatch.errors import MarkpatchError
 from markpatch.model import Outcome
-from markpatch.patching.named_patch import PatchAtPlace, PatchRequest, PatchTarget, build_patch, place_text
+from markpatch.patching.located_patches import PatchAtPlace
+from markpatch.patching.named_patch import PatchRequest, PatchTarget, build_patch
+from markpatch.patching.places import place_text
 from markpatch.progress import working
 from markpatch.targets.file.target import FileTarget
 

@@ -138,6 +138,7 @@ class ProbeStubs(abc.ABC):
     modifiers: ClassVar[dict[str, Modifier]]  # by their names in lower case; "" is a bare symbol
     pc_register: str | None = None  # a base that only says that the address is a symbol's
     thread_segment: str | None = None  # the segment register of thread-local variables
+    pops_argument_registers = False  # markpatch_enter takes the integer registers from the start of a call's stack
     link_register: str | None = None  # the register that a call writes, if a call may be displaced along with a site
     relaxed_block_lookups: tuple[bytes, ...] = ()  # what linkers put in place of a call for a module's block
 
@@ -148,6 +149,10 @@ class ProbeStubs(abc.ABC):
     @abc.abstractmethod
     def saved(self, register: str) -> SavedRegister | None:
         """Return where the dispatcher finds a register, or None if the register is not saved."""
+
+    @abc.abstractmethod
+    def register_sizes(self) -> dict[str, int]:
+        """Return the size of every register that a user may name. `saved` takes each."""
 
     def template(self, has_switch: bool, load_bias: int | None) -> StubTemplate:
         """Return the template of the stubs for one image. In a process they have no switch, as they are removed."""

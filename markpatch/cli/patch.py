@@ -9,9 +9,14 @@ from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arg
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.terminal import counted, say, say_all
 
-_ORDER = "each patch is --at PLACE, then any --expect HEX, then --replace ASM, --insert ASM or --bytes HEX"
-_Patch = markpatch.Replace | markpatch.Insert | markpatch.Bytes
-_KINDS: dict[str, type[_Patch]] = {"replace": markpatch.Replace, "insert": markpatch.Insert, "bytes": markpatch.Bytes}
+_ORDER = "each patch is --at PLACE, then any --expect HEX, then --replace ASM, --insert ASM, --call CALL or --bytes HEX"
+_Patch = markpatch.Replace | markpatch.Insert | markpatch.Call | markpatch.Bytes
+_KINDS: dict[str, type[_Patch]] = {
+    "replace": markpatch.Replace,
+    "insert": markpatch.Insert,
+    "call": markpatch.Call,
+    "bytes": markpatch.Bytes,
+}
 
 
 class _InOrder(argparse.Action):
@@ -29,7 +34,7 @@ def register(verbs: Verbs) -> None:
         "patch",
         help="put your own code in a file or in a running process",
         usage=f"%(prog)s {TARGET_USAGE} [--with FIX]... "
-        "[--at PLACE [--expect HEX] (--replace ASM | --insert ASM | --bytes HEX)]...",
+        "[--at PLACE [--expect HEX] (--replace ASM | --insert ASM | --call CALL | --bytes HEX)]...",
         epilog="example: markpatch patch server --at limit --replace 'mov eax, 100' -o server.new",
     )
     add_target(parser)
@@ -38,6 +43,11 @@ def register(verbs: Verbs) -> None:
         ("--expect", "HEX", "change nothing unless these bytes are there"),
         ("--replace", "ASM", "run this in its place; `;` goes between instructions"),
         ("--insert", "ASM", "run this before it"),
+        (
+            "--call",
+            "CALL",
+            "call a function of FIX before it, as in 'check(req->size, $sp, 10)'",
+        ),
         ("--bytes", "HEX", "overwrite it with these bytes; PLACE may then be data too"),
     ):
         parser.add_argument(option, metavar=value, help=text, action=_InOrder)
@@ -72,7 +82,7 @@ def _patches(options: list[tuple[str, str]]) -> list[_Patch]:
     for group in groups:
         kinds = [name for name in _KINDS if name in group]
         if len(kinds) != 1:
-            choices = "--replace, --insert and --bytes"
+            choices = "--replace, --insert, --call and --bytes"
             raise markpatch.MarkpatchError(f"--at {group['at']} needs just one of {choices}; {_ORDER}")
         patches.append(_KINDS[kinds[0]](group["at"], group[kinds[0]], group.get("expect")))
     return patches

@@ -21,7 +21,7 @@ from markpatch.elf.unwind import Cursor
 from markpatch.errors import BadFileError
 
 _READ = 0  # DWARF_C_READ
-_COMPILE_UNIT, _SKELETON_UNIT, _SPLIT_UNIT = 1, 4, 5  # DW_UT_compile, DW_UT_skeleton and DW_UT_split_compile
+_COMPILE_UNIT, _PARTIAL_UNIT, _SKELETON_UNIT, _SPLIT_UNIT = 1, 3, 4, 5  # the DW_UT_ kinds
 _LAST_VIEW = 1 << 32
 _SCOPE_TAGS = Tag.LEXICAL_BLOCK, Tag.INLINED_SUBROUTINE
 _DEEPEST_SCOPE = 1000
@@ -81,8 +81,8 @@ class DebugInfo:
             shared = shared_debug_file(stored)
         except BadFileError as error:
             raise DebugInfoError(str(error)) from None
-        self._path = stored.path
-        self._images = [readable_image(file) for file in (stored, shared) if file]
+        images = [readable_image(file) for file in (stored, shared) if file]
+        self._images, self._spans = [image.data for image in images], images[0].sections
         self._file = _Handles(self._images[0], _Handles(self._images[1]) if shared else None)
         self._functions: dict[Entry, list[_Span]] = {}  # by unit, in order
         self._section = functools.cache(self._read_section)
@@ -97,14 +97,31 @@ class DebugInfo:
         texts = name.encode(errors="replace") + b"\0", name.encode(errors="replace") + b"<"
         return any(image.find(text) >= 0 for image in self._images for text in (*texts, b".dwo\0"))
 
+    def find_in(self, section: str, needle: bytes) -> Iterator[int]:
+        """Yield each offset in a section at which there are some bytes."""
+        span = self._spans.get(section, range(0))
+        at = span.start - 1
+        while (at := self._images[0].find(needle, at + 1, span.stop)) >= 0:
+            yield at - span.start
+
     @functools.cached_property
     def units(self) -> list[Entry]:
         """The compilation units, which have the line tables. Ask `contents_of` for a unit's other entries."""
+        return [unit for kind, unit in self._all_units if kind in (_COMPILE_UNIT, _SKELETON_UNIT)]
+
+    @functools.cached_property
+    def has_plain_units(self) -> bool:
+        """Whether each unit has all of its own entries: none is split, and dwz has moved nothing."""
+        return len(self._images) == 1 and all(
+            kind not in (_PARTIAL_UNIT, _SKELETON_UNIT) for kind, _ in self._all_units
+        )
+
+    @functools.cached_property
+    def _all_units(self) -> list[tuple[int, Entry]]:
         found, unit, kind = [], c_void_p(), c_uint8()
         handle, next_unit = self._file.handle, libdw().dwarf_get_units
         while not checked(next_unit(handle, unit, byref(unit), None, byref(kind), byref(die := DwarfDie()), None)):
-            if kind.value in (_COMPILE_UNIT, _SKELETON_UNIT):
-                found.append(Entry(die, self._file))
+            found.append((kind.value, Entry(die, self._file)))
         return found
 
     def contents_of(self, unit: Entry) -> Entry:
@@ -190,7 +207,8 @@ class DebugInfo:
             raise DebugInfoError("it is damaged: a location list is cut short") from None
 
     def _read_section(self, name: str) -> bytes:
-        return ElfFile(self._path, self._images[0]).contents_named(name)
+        span = self._spans.get(name, range(0))
+        return self._images[0][span.start : span.stop]
 
     def frame_address_at(self, address: int) -> Expression | None:
         """Return how to compute the CFA at an instruction: the stack pointer from before the function was called."""

@@ -70,6 +70,12 @@ class Entry:
     def __hash__(self) -> int:
         return hash(self.die.place)
 
+    @property
+    def position(self) -> int:
+        """The entry's offset in its section."""
+        offset: int = libdw().dwarf_dieoffset(byref(self.die))
+        return offset
+
     def _attribute(self, name: int, is_own: bool = False) -> DwarfAttribute | None:
         found, library = DwarfAttribute(), libdw()
         look_up = library.dwarf_attr if is_own else library.dwarf_attr_integrate

@@ -4,6 +4,7 @@ from markpatch.classes import NamedTuple
 from markpatch.dwarf.constants import At, Tag
 from markpatch.dwarf.entries import Entry
 
+C_LANGUAGES = 0x01, 0x02, 0x0C, 0x1D, 0x2C, 0x3E  # DW_LANG_C and each of its editions
 _MOST_REFERENCES = 16
 _ASSEMBLY = 0x8001  # DW_LANG_Mips_Assembler, which every assembler uses
 _TYPE_TAGS = Tag.BASE_TYPE, Tag.POINTER_TYPE, Tag.IMPORTED_UNIT
@@ -53,6 +54,11 @@ def original_of(entry: Entry) -> Entry:
 def is_by_gcc(function: Entry) -> bool:
     """Return whether gcc has compiled a function."""
     return (function.unit.text(At.PRODUCER) or "").startswith("GNU")
+
+
+def is_in_c(entry: Entry) -> bool:
+    """Return whether something is written in C. After link-time optimization, only its original's unit says so."""
+    return (original_of(entry).unit.number(At.LANGUAGE) or entry.unit.number(At.LANGUAGE)) in C_LANGUAGES
 
 
 def is_variadic(function: Entry) -> bool:

@@ -55,6 +55,7 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {
     "dwarf_cu_die": (c_void_p, (_ANY,) * 8),
     "dwarf_addrdie": (c_void_p, (_ANY, c_uint64, _ANY)),
     "dwarf_diecu": (c_void_p, (_ANY,) * 4),
+    "dwarf_dieoffset": (c_uint64, (_ANY,)),
     "dwarf_tag": (c_int, (_ANY,)),
     "dwarf_child": (c_int, (_ANY, _ANY)),
     "dwarf_siblingof": (c_int, (_ANY, _ANY)),

@@ -7,6 +7,7 @@ sections of a file that is mapped read-only.
 import struct
 import zlib
 
+from markpatch.classes import NamedTuple
 from markpatch.dwarf.libdw import DebugInfoError
 from markpatch.elf import headers
 from markpatch.elf.compression import MOST_UNPACKED, unpacked
@@ -24,11 +25,19 @@ _GNU_COMPRESSION_HEADER = struct.Struct(">4xQ")  # of a section named .zdebug_*
 _ZLIB = 1
 
 
-def readable_image(elf: ElfFile) -> Contents:
+class DebugImage(NamedTuple):
+    """The bytes of a file for libdw."""
+
+    data: Contents
+    sections: dict[str, range]  # where each debug section is in them
+
+
+def readable_image(elf: ElfFile) -> DebugImage:
     """Return a file's own bytes if libdw can read those, and else a new file. Raises DebugInfoError."""
     needed = {index: section for index, section in enumerate(elf.sections) if _is_needed(section)}
     if not isinstance(elf, ObjectFile) and not any(map(_is_compressed, elf.sections)):
-        return elf.data
+        spans = {section.name: range(section.offset, section.offset + section.size) for section in needed.values()}
+        return DebugImage(elf.data, spans)
     contents = {}
     for index, section in needed.items():
         name = section.name.replace(".zdebug_", ".debug_")
@@ -74,16 +83,19 @@ def _decompressed(elf: ElfFile, section: Section) -> bytes:
     return data
 
 
-def _file_with(elf: ElfFile, contents: dict[str, bytes]) -> bytes:
+def _file_with(elf: ElfFile, contents: dict[str, bytes]) -> DebugImage:
     """Return an ELF file for the same machine as `elf` that has nothing but some sections, given by name."""
     header, layout = headers.HEADER[elf.pointer_size], headers.SECTION[elf.pointer_size]
     names = b"".join(b"\0" + name.encode() for name in (*contents, ".shstrtab")) + b"\0"
     contents = contents | {".shstrtab": names}
     count = 1 + len(contents)
     table, offset = [bytes(layout.size)], header.size + count * layout.size
+    spans = {}
     for name, data in contents.items():
         kind = headers.SHT_STRTAB if data is names else headers.SHT_PROGBITS
         table.append(layout.pack(names.index(name.encode() + b"\0"), kind, 0, 0, offset, len(data), 0, 0, 1, 0))
+        spans[name] = range(offset, offset + len(data))
         offset += len(data)
     head = elf.header._replace(type=headers.ET_EXEC, phoff=0, phnum=0, shoff=header.size, shentsize=layout.size)
-    return b"".join([header.pack(*head._replace(shnum=count, shstrndx=count - 1)), *table, *contents.values()])
+    packed_head = header.pack(*head._replace(shnum=count, shstrndx=count - 1))
+    return DebugImage(b"".join([packed_head, *table, *contents.values()]), spans)

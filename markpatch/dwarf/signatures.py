@@ -4,12 +4,11 @@ import bisect
 
 from markpatch.dwarf.constants import RECORD_TAGS, At, Tag
 from markpatch.dwarf.entries import Entry
-from markpatch.dwarf.functions import has_types, is_variadic, original_of, parameters_of
+from markpatch.dwarf.functions import C_LANGUAGES, has_types, is_variadic, original_of, parameters_of
 from markpatch.dwarf.inlines import declaration_of
 from markpatch.dwarf.libdw import DebugInfoError
 from markpatch.dwarf.types import element_count
 
-_C = 0x01, 0x02, 0x0C, 0x1D, 0x2C, 0x3E  # DW_LANG_C and each of its editions
 _CXX = 0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B, 0x3A
 _POINTER_TO_MEMBER, _CONTAINING_TYPE, _GNU_VECTOR = 0x1F, 0x1D, 0x2107  # a tag and two attributes
 _REFERENCE_QUALIFIERS = {0x77: " &", 0x78: " &&"}  # by DW_AT_reference and DW_AT_rvalue_reference
@@ -51,7 +50,7 @@ class Signatures:
         """Return a function's declaration, or None if its types are not recorded or it is in another language."""
         # After link-time optimization only the original's unit has the true language, and after dwz only the copy's.
         language = original_of(function).unit.number(At.LANGUAGE) or function.unit.number(At.LANGUAGE)
-        if language not in (*_C, *_CXX) or not function.name or not has_types(function):
+        if language not in (*C_LANGUAGES, *_CXX) or not function.name or not has_types(function):
             return None
         self._is_cxx, self._types_left = language in _CXX, _MOST_TYPES
         name = self._scoped_name(declaration_of(function)) if self._is_cxx else function.name
@@ -60,6 +59,14 @@ class Signatures:
             if self._is_cxx and self._is_written_without_result(function):
                 return declarator
             return self._declaration(function.reference(At.TYPE), declarator)
+        except _TooManyTypesError:
+            return None
+
+    def of_variable(self, variable: Entry) -> str | None:
+        """Return a variable's declaration, or None if it is too long to write."""
+        self._is_cxx, self._types_left = original_of(variable).unit.number(At.LANGUAGE) in _CXX, _MOST_TYPES
+        try:
+            return self._declaration(variable.reference(At.TYPE), variable.name or "")
         except _TooManyTypesError:
             return None
 

@@ -179,6 +179,11 @@ class SymbolTable:
         """Return a number that the local symbols of one source file share, or -1 for a global symbol."""
         return bisect.bisect(self._file_indexes, symbol.position) if symbol.is_local else -1
 
+    def source_file(self, symbol: Symbol) -> Symbol | None:
+        """Return the STT_FILE symbol under which a local symbol is listed, if there is one."""
+        position = self.source_file_index(symbol)
+        return self[self._file_indexes[position - 1]] if position > 0 else None
+
     def is_global(self, function: FunctionSymbol) -> bool:
         """Return whether a function has a global symbol, under any name."""
         return function.start | function.mode_bit in self._global_functions
@@ -208,9 +213,9 @@ class SymbolTable:
                 return function
         return None
 
-    def aliases_at(self, address: int) -> list[FunctionSymbol]:
-        """Return the symbols of the function that starts at an address, or the first few if it has very many."""
-        return [each for each in map(self._function, self._nearest_functions(address)) if each.start == address]
+    def functions_starting_at(self, address: int) -> list[Symbol]:
+        """Return the symbols of the functions with a size that start at an address, which has no mode bit."""
+        return [self[index] for index in self._nearest_functions(address) if self._function(index).start == address]
 
     def last_function_start(self, address: int) -> int | None:
         """Return the nearest start of a function with a size, at or before an address."""

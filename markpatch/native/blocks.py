@@ -1,4 +1,4 @@
-"""Builds our freestanding C as blocks that run at any address: the probe dispatcher, and the tracing agent.
+"""Builds our freestanding C as blocks that run at any address: the dispatchers, and the tracing agent.
 
 The print guard for object files is built and found in the same way, but stays an object for the user's linker.
 """
@@ -17,10 +17,14 @@ from markpatch.resources import c_files, c_source_dir, include_dir, packaged_fil
 if TYPE_CHECKING:
     from pathlib import Path
 
-DISPATCHER, TRACING_AGENT = "dispatcher", "tracing_agent"
+DISPATCHER, CALL_DISPATCHER, TRACING_AGENT = "dispatcher", "call_dispatcher", "tracing_agent"
 LINKED_GUARD = "print_guard.o"
 # The folders of c_src from which each block is compiled.
-BLOCKS = {DISPATCHER: ("dispatcher",), TRACING_AGENT: ("dispatcher", "recorder", "tracing_agent")}
+BLOCKS = {
+    DISPATCHER: ("dispatcher",),
+    CALL_DISPATCHER: ("call_dispatcher",),
+    TRACING_AGENT: ("dispatcher", "recorder", "tracing_agent"),
+}
 
 _FLAGS = (
     *("-std=gnu11", "-O2", "-Wall", "-Wextra", "-fPIE", "-ffreestanding", "-fbuiltin", "-fno-strict-aliasing"),

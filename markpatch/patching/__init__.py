@@ -8,7 +8,8 @@ Everything else needs new code, and goes one way:
     trampolines.py   applies the plan: it writes the added code, and returns the steps
     target.py        is the interface of the file, object or process that gives the space and commits the steps
 
-`patch` starts in named_patch.py. A fix in C goes through linked_fixes.py: fixes/ links it, and wrappers/ calls it.
+`patch` starts in named_patch.py. A fix in C goes through linked_fixes.py: fixes/ links it, and wrappers/ and calls/
+lead into it. copies/ finds what a patch would miss of a function, and signatures/ what a fix declares wrongly.
 
 The words that these modules share:
 

@@ -1,40 +1,46 @@
-"""The fixes of one patch, in the linked file that they are for: their link, and the wrappers that lead into them."""
+"""The fixes of one patch, in the linked file that they are for: their link, and what leads into them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
-from markpatch.model import Marker
+from markpatch.model import Call, Marker
+from markpatch.patching.copies.named_functions import NamedFunctions
 from markpatch.patching.fixes.linker import FixLinker
 from markpatch.patching.fixes.placed import PlacedFixes
 from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX, Fixes, read_fixes
-from markpatch.patching.insertions import Insertion
+from markpatch.patching.insertions import Insertion, Payload
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.steps import Step
 from markpatch.patching.trampolines import AppliedPlan
 from markpatch.patching.wrappers.entries import run_after_wrappers
+from markpatch.patching.wrappers.targets import WrappedFunction, WrappedImport
 from markpatch.patching.wrappers.wrapper_set import PlacedWrapper, Wrappers
 
 if TYPE_CHECKING:
+    from markpatch.patching.calls.gathering import Calls
     from markpatch.patching.named_patch import PatchRequest, PatchTarget
+    from markpatch.patching.signatures.checker import SignatureChecker
 
 
 def read_for_target(request: PatchRequest, target: PatchTarget, places_in: Sequence[ElfFile]) -> tuple[ElfFile, Fixes]:
-    """Read a request's fixes, and choose the file to link them into. `places_in` have the request's places.
+    """Read a request's fixes, and choose the file to link them into.
 
+    `places_in` have the request's places, those of its calls first.
     Raises MarkpatchError.
     """
     first = (*places_in, *target.files())[0]
     fixes = read_fixes(request.fixes, first)
-    if not fixes.wrapped:
+    if not fixes.wrapped and not any(isinstance(patch, Call) for patch in request.at_places):
         raise RefusedError(
             f"{', '.join(request.fixes)}: nothing would run it: it has no function named {WRAP_PREFIX}F, and no "
             "--call was given"
         )
-    elf = target.file_for_fixes(fixes.wrapped, request.defines)
+    elf = target.file_for_fixes(fixes.wrapped, request.defines) if fixes.wrapped else first
     if (elf.needs_landing_pads, elf.allows_shadow_stack) != (first.needs_landing_pads, first.allows_shadow_stack):
         fixes = read_fixes(request.fixes, elf)  # A source is compiled to suit its file.
     return elf, fixes
@@ -46,29 +52,50 @@ class LinkedFixes:
     _placed: PlacedFixes
 
     def __init__(
-        self, fixes: Fixes, request: PatchRequest, target: PatchTarget, code_map: CodeMap, markers: Sequence[Marker]
+        self,
+        fixes: Fixes,
+        request: PatchRequest,
+        target: PatchTarget,
+        code_map: CodeMap,
+        markers: Sequence[Marker],
+        named: NamedFunctions,
+        calls: Calls | None,
     ) -> None:
-        """Raises RefusedError, which names all that cannot be wrapped or linked."""
+        """Add the wrapped functions to `named`. Raises RefusedError, with all that cannot be wrapped or linked."""
         self._fixes, self._image = fixes, target.image_of(code_map.elf)
         self.places = list(fixes.wrapped)
         self.wrappers: list[PlacedWrapper] = []  # `finish` gives these
+        self._defines, self._named, self._calls = request.defines, named, calls
+        self._signatures = _signature_checker(code_map.elf, fixes, request.defines)
         refusals = []
         try:
-            self._wrappers = Wrappers(code_map, markers, fixes, request.defines)
+            self._wrappers = Wrappers(code_map, markers, fixes, request.defines, self._check)
         except RefusedError as error:
             refusals += error.lines()
         try:
             self._linker = FixLinker(fixes, code_map, request.defines, target)
+            if self._signatures:
+                self._signatures.check_other_names()
         except RefusedError as error:
             refusals += error.lines()
         if refusals:
             raise RefusedError(*refusals)
         self._wrappers.prepare(self._linker)
+        self._calls_size = calls.prepare(self._linker) if calls else 0
+
+    def _check(self, wrapped: WrappedFunction | WrappedImport) -> None:
+        """Compare a wrapper's signature with its function's, and note that function. Raises RefusedError."""
+        function = wrapped.function if isinstance(wrapped, WrappedFunction) else None
+        if function:
+            self._named.add_wrapped(wrapped.name, function, self._defines.get(wrapped.name))
+        if self._signatures:
+            self._signatures.check_wrapper(wrapped.name, function.entry if function else None)
 
     @property
     def notices(self) -> list[str]:
         """What the user is to be told."""
-        return [*self._fixes.notices, *self._wrappers.notices]
+        sources = self._fixes, self._wrappers, self._signatures, self._calls
+        return list(dict.fromkeys(notice for source in sources if source for notice in source.notices))
 
     @property
     def off_switches(self) -> dict[int, bytes]:
@@ -80,13 +107,29 @@ class LinkedFixes:
         run_after_wrappers(others, self._wrappers.insertions)
         return [*self._wrappers.insertions, *others]
 
-    def place(self) -> None:
-        """Reserve the target's space, and add the code that trampolines lead to. Raises CannotEncodeError."""
-        self._placed = self._linker.place(extra_code=self._wrappers.code_size)
+    def place(self) -> Mapping[Payload, int]:
+        """Reserve the target's space, and add the code that trampolines lead to. Raises CannotEncodeError.
+
+        Returns the address of each payload's body.
+        """
+        calls = self._calls
+        self._placed = self._linker.place(self._wrappers.code_size + self._calls_size, calls.data_size if calls else 0)
         self._wrappers.add_entries(self._placed)
+        return calls.reserve(self._placed) if calls else {}
 
     def finish(self, applied: AppliedPlan) -> list[Step]:
         """Finish the link, and return the steps other than the plan's. Raises RefusedError or CannotEncodeError."""
         self.wrappers = self._wrappers.finish(self._placed, applied.resumes)
+        if self._calls:
+            self._calls.write(self._placed, self._placed.extra_data, applied.resumes)
         self._placed.finish({REAL_PREFIX + each.name: each.original for each in self.wrappers})
         return self._wrappers.steps(self._placed, self._image)
+
+
+def _signature_checker(elf: ElfFile, fixes: Fixes, defines: Mapping[str, str | int]) -> SignatureChecker | None:
+    attach_debug_file(elf)
+    if not elf.dwarf_file.has_debug_information:
+        return None
+    from markpatch.patching.signatures.checker import SignatureChecker
+
+    return SignatureChecker(elf, fixes, defines)

@@ -5,8 +5,9 @@ other. The result is the same for a stored file and for a running process, and t
 """
 
 import abc
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from markpatch.arch.assembler import Assembler, start_assembler
@@ -17,12 +18,14 @@ from markpatch.elf.image import Image
 from markpatch.elf.patch_records import PatchRecord
 from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
-from markpatch.model import Bytes, Insert, Replace
+from markpatch.model import Bytes, Call, Insert, Replace
+from markpatch.patching.copies.named_functions import NamedFunctions
 from markpatch.patching.earlier_patches import EarlierPatches, branch_targets_of
 from markpatch.patching.insertions import Insertion
 from markpatch.patching.instructions import CodeMap
+from markpatch.patching.located_patches import LocatedPatch, PatchAtPlace, locate_patch
 from markpatch.patching.payloads.rewrites import Rewrites
-from markpatch.patching.places import Spot, definitions, find_place
+from markpatch.patching.places import Spot, definitions, find_place, place_text
 from markpatch.patching.planner import Plan, plan_all
 from markpatch.patching.site_finder import RunningCode
 from markpatch.patching.steps import Step
@@ -31,12 +34,11 @@ from markpatch.patching.trampolines import AppliedPlan, apply_plan
 from markpatch.progress import tracked
 
 if TYPE_CHECKING:
+    from markpatch.patching.calls.gathering import Calls
     from markpatch.patching.fixes.reading import Fixes
     from markpatch.patching.fixes.space import ImportFinder, LinkNeeds, LinkSpace
     from markpatch.patching.linked_fixes import LinkedFixes
     from markpatch.patching.wrappers.wrapper_set import PlacedWrapper
-
-PatchAtPlace = Replace | Insert | Bytes
 
 
 class PatchRequest(NamedTuple):
@@ -122,42 +124,71 @@ class PatchTarget(abc.ABC):
 def build_patch(request: PatchRequest, target: PatchTarget) -> list[BuiltPatch]:
     """Plan a patch and write its added code. Raises RefusedError, which names every place that cannot be patched."""
     _check_name_is_free(request.name, target)
-    builders: dict[ElfFile, _PartBuilder] = {}
     refusals: list[str] = []
+    located: list[LocatedPatch] = []
+    for wanted in request.at_places:
+        with _gathering(refusals):
+            located.append(locate_patch(wanted, target.find, request.ignores_copies))
     with start_assembler() as assembler:
-        for wanted in tracked(request.at_places, "assembling"):
-            try:
-                elf, address = target.find(wanted.place, isinstance(wanted, Bytes))
-                if elf not in builders:
-                    builders[elf] = _PartBuilder(elf, target, assembler)
-                builders[elf].add(address, wanted)
-            except RefusedError as error:
-                refusals += error.lines()
-        if request.fixes:
-            from markpatch.patching.linked_fixes import read_for_target
-
-            try:
-                elf, fixes = read_for_target(request, target, list(builders))
-                if elf not in builders:
-                    builders[elf] = _PartBuilder(elf, target, assembler)
-                builders[elf].add_fixes(fixes, request)
-            except RefusedError as error:
-                refusals += error.lines()
-        elif request.defines:
-            refusals.append(f"{target.name}: --define is for the names of a FIX, and none was given")
+        builders = {elf: _PartBuilder(elf, target, assembler) for elf in dict.fromkeys(each.elf for each in located)}
+        home, fixes = None, None  # the file that the fixes are linked into, and the fixes
+        with _gathering(refusals):
+            home, fixes = _read_fixes(request, target, located)
+        if home and home not in builders:
+            builders[home] = _PartBuilder(home, target, assembler)
+        for each in tracked(located, "assembling"):
+            with _gathering(refusals):
+                if not isinstance(each.patch, Call):
+                    builders[each.elf].add(each, each.patch)
+                elif fixes and each.elf is home:
+                    builders[each.elf].add_call(each, each.patch, fixes)
+                elif home or not request.fixes:  # Otherwise the fixes have been refused.
+                    raise _call_without_fix(each, home)
+        if home and fixes:
+            with _gathering(refusals):
+                builders[home].add_fixes(fixes, request)
+        for builder in builders.values():
+            with _gathering(refusals):
+                builder.check_copies(request.ignores_copies)
         if refusals:
             raise RefusedError(*dict.fromkeys(refusals))
         return [builder.build() for builder in builders.values()]
 
 
+@contextlib.contextmanager
+def _gathering(refusals: list[str]) -> Iterator[None]:
+    """Go on after a refusal, and keep its lines, so that the user learns of all of them at once."""
+    try:
+        yield
+    except RefusedError as error:
+        refusals += error.lines()
+
+
+def _read_fixes(
+    request: PatchRequest, target: PatchTarget, located: Sequence[LocatedPatch]
+) -> "tuple[ElfFile, Fixes] | tuple[None, None]":
+    """Return the file to link a request's fixes into, and those fixes, if it has any. Raises MarkpatchError."""
+    if request.fixes:
+        from markpatch.patching.linked_fixes import read_for_target
+
+        calls_first = sorted(located, key=lambda each: not isinstance(each.patch, Call))
+        return read_for_target(request, target, [each.elf for each in calls_first])
+    if request.defines:
+        raise RefusedError(f"{target.name}: --define is for the names of a FIX, and none was given")
+    return None, None
+
+
+def _call_without_fix(located: LocatedPatch, home: ElfFile | None) -> RefusedError:
+    """Return the error for a call in another file than `home`, which has the fixes."""
+    why = "--call runs a function of a FIX; give that with --with"
+    if home:
+        why = f"the fix goes into {home.path}, and a call must be in the same file; make this a patch of its own"
+    return RefusedError(f"{located.elf.path}: cannot patch {place_text(located.patch.place)}: {why}")
+
+
 def _check_name_is_free(name: str, target: PatchTarget) -> None:
     if any(record.name == name for elf in target.files() for record in target.earlier_patches(elf)):
         raise RefusedError(f"{target.name}: has a patch named '{name}' already; revert that, or give another --name")
-
-
-def place_text(place: str | int) -> str:
-    """Return a PLACE as it is shown to the user."""
-    return hex(place) if isinstance(place, int) else place
 
 
 class _PartBuilder:
@@ -169,20 +200,42 @@ class _PartBuilder:
         self._code_map = CodeMap(elf, self._markers)
         self._fixes: LinkedFixes | None = None
         self._rewrites = Rewrites(self._code_map, assembler, target.image_of(elf))
+        self._calls: Calls | None = None
+        self._named = NamedFunctions(self._code_map.analysis)
         self._places: list[str] = []
+        self._notices: list[str] = []
         self._earlier = EarlierPatches(target.earlier_patches(elf), self._code_map)
 
-    def add(self, address: int, patch: PatchAtPlace) -> None:
-        """Check and add the patch for an address. Raises RefusedError."""
-        self._earlier.check_free(address, place_text(patch.place), isinstance(patch, Replace | Bytes))
-        self._rewrites.add(address, patch)
-        self._places.append(place_text(patch.place))
+    def add(self, located: LocatedPatch, patch: Replace | Insert | Bytes) -> None:
+        """Check and add a patch of assembly or of bytes. Raises RefusedError."""
+        self._earlier.check_free(located.addresses[0], place_text(patch.place), isinstance(patch, Replace | Bytes))
+        self._rewrites.add(located.addresses[0], patch)
+        self._note(located)
+
+    def add_call(self, located: LocatedPatch, patch: Call, fixes: "Fixes") -> None:
+        """Check and add a call of one of the fixes' functions. Raises RefusedError."""
+        from markpatch.patching.calls.gathering import Calls
+
+        for address in located.addresses:
+            self._earlier.check_free(address, place_text(patch.place), False)
+        self._calls = self._calls or Calls(self._code_map, fixes, self._rewrites)
+        self._calls.add(located.addresses, patch)
+        self._note(located)
+
+    def _note(self, located: LocatedPatch) -> None:
+        self._places.append(place_text(located.patch.place))
+        self._named.add_place(located.patch.place, located.addresses, is_assembly=not isinstance(located.patch, Call))
+        self._notices += [located.notice] if located.notice else []
+
+    def check_copies(self, ignores_copies: bool) -> None:
+        """Raise RefusedError if all that has been added would miss a copy of a function, unless those are ignored."""
+        self._notices += self._named.check(ignores_copies)
 
     def add_fixes(self, fixes: "Fixes", request: PatchRequest) -> None:
         """Check and add the fixes of a request, with their wrappers. Raises RefusedError."""
         from markpatch.patching.linked_fixes import LinkedFixes
 
-        self._fixes = LinkedFixes(fixes, request, self._target, self._code_map, self._markers)
+        self._fixes = LinkedFixes(fixes, request, self._target, self._code_map, self._markers, self._named, self._calls)
         self._places[:0] = self._fixes.places
 
     def build(self) -> BuiltPatch:
@@ -194,16 +247,15 @@ class _PartBuilder:
         )
         try:
             plan = self._plan(fixes.with_insertions(insertions) if fixes else insertions)
-            if fixes:
-                fixes.place()
-            applied = apply_plan(plan, functools.partial(self._target.code_space, elf))
+            bodies = fixes.place() if fixes else None
+            applied = apply_plan(plan, functools.partial(self._target.code_space, elf), bodies)
             steps = applied.steps + (fixes.finish(applied) if fixes else [])
         except CannotEncodeError as why:
             raise RefusedError(f"{elf.path}: the patches cannot be joined to the file's code: {why}") from None
         steps += self._rewrites.overwriting_steps(steps)
         self._earlier.check_apart(steps)
         targets = branch_targets_of(plan, steps) | own_targets
-        notices = [*self._rewrites.notices, *(fixes.notices if fixes else ())]
+        notices = [*self._notices, *self._rewrites.notices, *(fixes.notices if fixes else ())]
         built = BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, notices, targets)
         return built._replace(wrappers=fixes.wrappers, off_switches=fixes.off_switches) if fixes else built
 

@@ -32,6 +32,22 @@ class Spot(NamedTuple):
     address: int
 
 
+class SeveralPlacesError(RefusedError):
+    """A PLACE stands for more than one address."""
+
+    def __init__(self, message: str, spots: Sequence[Spot] = ()) -> None:
+        super().__init__(message)
+        self.spots = spots
+
+
+class UndefinedNameError(RefusedError):
+    """None of some files defines the NAME of a PLACE."""
+
+    def __init__(self, message: str, files: Sequence[ElfFile] = (), name: str = "") -> None:
+        super().__init__(message)
+        self.files, self.name = files, name
+
+
 class Named(NamedTuple):
     """A parsed expression: a name and an offset from it. A plain number is an offset with no name."""
 
@@ -47,6 +63,20 @@ def parse_named(text: str) -> Named:
     offset = _number(match[3]) * (-1 if match[2] == "-" else 1) if match[3] else 0
     is_number = match[1][0].isdigit() and ":" not in match[1]  # A source file's name may start with a digit.
     return Named(None, _number(match[1]) + offset) if is_number else Named(match[1], offset)
+
+
+def name_in(place: str | int) -> str | None:
+    """Return the NAME or the FILE:LINE of a PLACE that has been found, or None if it is a number or some bytes."""
+    return None if isinstance(place, int) or _is_pattern(place.strip()) else parse_named(place).name
+
+
+def place_text(place: str | int) -> str:
+    """Return a PLACE as it is shown to the user."""
+    return hex(place) if isinstance(place, int) else place
+
+
+def _is_pattern(text: str) -> bool:
+    return text.startswith(_BYTES) and not text.startswith(f"{_BYTES}:")
 
 
 def _number(text: str) -> int:
@@ -85,7 +115,7 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int, may_be_da
     if chosen := [elf for elf in files if elf.path == f"{where}({member})"]:
         files, text = chosen, rest
     try:
-        if text.startswith(_BYTES) and not text.startswith(f"{_BYTES}:"):
+        if _is_pattern(text):
             return _only_match(where, files, text, may_be_data)
         named = parse_named(text)
     except ValueError as why:
@@ -95,12 +125,23 @@ def find_place(where: str, files: Sequence[ElfFile], place: str | int, may_be_da
         raise RefusedError(f"{where}: {text} is in several members of one name; take one out with `ar xN`")
     if len(spots) > 1:
         shown = ", ".join(_choice_text(where, spot, named) for spot in spots[:_MOST_SHOWN])
-        raise RefusedError(f"{where}: {text} could be any of {len(spots)} places; name one, such as {shown}")
+        raise SeveralPlacesError(
+            f"{where}: {text} could be any of {len(spots)} places; name one, such as {shown}", spots
+        )
     if spots:
         return spots[0]
     if named.name is None:
         raise RefusedError(f"{where}: it has no code at {named.offset:#x}")
-    raise RefusedError(f"{where}: it defines no symbol '{named.name}'{near_names(files, named.name)}")
+    message = f"{where}: it defines no symbol '{named.name}'{near_names(files, named.name)}"
+    raise UndefinedNameError(message, files, named.name) if files else RefusedError(message)
+
+
+def left_of(elf: ElfFile, name: str) -> str:
+    """Return a hint that names the clones and the inlined copies of a function with no symbol. It may be empty."""
+    from markpatch.patching.copies.several_places import copies_in_place_of
+
+    copies = copies_in_place_of(elf, name)
+    return f"; the compiler has left only {copies}" if copies else ""
 
 
 def _only_match(where: str, files: Sequence[ElfFile], text: str, may_be_data: bool) -> Spot:
@@ -229,7 +270,10 @@ def _name_of(spot: Spot, named: Named) -> str | None:
         return None
     functions = _functions(spot.elf, named.name)
     name = next((name for (start, _), name in functions.items() if start + named.offset == spot.address), None)
-    if name is None or len(_functions(spot.elf, name)) > 1:
+    if name is not None and len(_functions(spot.elf, name)) > 1:  # It may be one of several clones.
+        symbol = spot.elf.symbols.function_at(spot.address)
+        name = symbol.name if symbol and symbol.name and len(definitions(spot.elf, symbol.name)) == 1 else None
+    if name is None:
         return None
     return f"'{name}{named.offset:+#x}'" if named.offset else f"'{name}'"
 

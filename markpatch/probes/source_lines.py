@@ -5,6 +5,7 @@ from markpatch.analysis.go_code import GoCode, is_go
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.neutral import Instruction, Trait
+from markpatch.classes import NamedTuple
 from markpatch.dwarf.libdw import DebugInfoError
 from markpatch.dwarf.line_names import source_line
 from markpatch.dwarf.line_places import LineCopy, NoSuchLineError, copies_of_line
@@ -16,68 +17,93 @@ from markpatch.probes.convention import Convention
 from markpatch.probes.keys import ProbeKey, ValueRequest
 from markpatch.probes.line_beginnings import BeginningFinder
 from markpatch.probes.locations import Locator
-from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, UnpatchableError, ValueGap
+from markpatch.probes.probe import Probe, ProbePoint, UnpatchableError, ValueGap
 from markpatch.probes.values.functions import FileValues
 from markpatch.probes.values.statements import StatementValues
 
 _UNSURE = "the optimizer has mixed its code with that of other lines, so its events may be too many or too few"
+_UNREADABLE = "its debug information cannot be read"
 
 
-def line_probe(analysis: ProgramAnalysis, locator: Locator, key: ProbeKey) -> Probe:
-    """Return the probe of a source line. Raises UnpatchableError."""
+class LineBeginning(NamedTuple):
+    """Where one copy of a line begins."""
+
+    instruction: Instruction
+    copy: LineCopy
+    values: StatementValues
+
+
+class LineCode(NamedTuple):
+    """All the places at which a program begins a line."""
+
+    beginnings: list[LineBeginning]
+    is_unsure: bool  # The optimizer has mixed the line with others, so they may be passed too often or too seldom.
+
+
+def find_line(analysis: ProgramAnalysis, locator: Locator, line: str) -> LineCode:
+    """Return the code of a line, such as `store.c:42`. Raises UnpatchableError."""
     attach_debug_file(analysis.elf)
     if not analysis.elf.dwarf_file.has_debug_information:
         raise UnpatchableError("it has no debug information")
     try:
-        return _LineProbe(analysis, locator, key).describe()
+        return _LineFinder(analysis, locator).find(line)
     except (NoSuchLineError, UnknownExitsError) as why:
         raise UnpatchableError(str(why)) from None
     except DebugInfoError as why:
-        raise UnpatchableError(f"its debug information cannot be read: {why}") from None
+        raise UnpatchableError(f"{_UNREADABLE}: {why}") from None
+
+
+def line_probe(analysis: ProgramAnalysis, locator: Locator, key: ProbeKey) -> Probe:
+    """Return the probe of a source line. Raises UnpatchableError."""
+    code, points, gaps = find_line(analysis, locator, key.name), list[ProbePoint](), list[ValueGap]()
+    for instruction, _, values in code.beginnings:
+        try:
+            report = values.report(key.request or ValueRequest(), gaps)
+        except DebugInfoError as why:
+            raise UnpatchableError(f"{_UNREADABLE}: {why}") from None
+        points.append(ProbePoint(instruction.address, instruction.isa, *report))
+    notices = (f"{analysis.elf.path}: '{key.name}': {_UNSURE}",) if code.is_unsure else ()
+    return Probe(key.kind, key.name, tuple(points), notices, tuple(dict.fromkeys(gaps)))
 
 
 def line_addresses(elf: ElfFile, line: str) -> list[int]:
     """Return the instruction at which each copy of a line, such as `store.c:42`, begins. Raises UnpatchableError."""
     analysis = ProgramAnalysis(Program(elf), [])
-    probe = line_probe(analysis, Locator(analysis), ProbeKey(ProbeKind.SOURCE_LINE, line, None, line))
-    return [point.address for point in probe.points]
+    return [beginning.instruction.address for beginning in find_line(analysis, Locator(analysis), line).beginnings]
 
 
-class _LineProbe:
-    """Collects the points of one line."""
+class _LineFinder:
+    """Finds where a file's lines begin."""
 
-    def __init__(self, analysis: ProgramAnalysis, locator: Locator, key: ProbeKey) -> None:
-        self._analysis, self._locator, self._key = analysis, locator, key
+    def __init__(self, analysis: ProgramAnalysis, locator: Locator) -> None:
+        self._analysis, self._locator = analysis, locator
         self._file = FileValues(analysis.elf, Convention(locator), has_debug_info=True)
         assert self._file.lines is not None
         self._lines = self._file.lines
         self._go_code = GoCode(analysis.program) if is_go(analysis.elf) else None
-        self._is_unsure = False
         self._marker_sites = {
             site.address for marker in find_markers(analysis.elf) for site in marker.sites if site.switch
         }
 
-    def describe(self) -> Probe:
-        """Return the probe."""
-        key, points, gaps = self._key, dict[int, ProbePoint](), list[ValueGap]()
-        place = source_line(key.name)
+    def find(self, line: str) -> LineCode:
+        """Return the code of a line."""
+        found, is_unsure = dict[int, LineBeginning](), False
+        place = source_line(line)
         assert place is not None
         copies = copies_of_line(self._lines, *place)
         first_column = min(statement.column for copy in copies for statement in copy.statements)
         for copy in copies:
             body = self._body_of(copy)
             beginnings = BeginningFinder(self._lines, copy, body, self._analysis.switches).find(first_column)
-            self._is_unsure |= beginnings.is_unsure
+            is_unsure |= beginnings.is_unsure
             for statement in beginnings.statements:
                 instruction = self._instruction_for(statement, body)
                 if statement.address in self._marker_sites:
                     statement = statement._replace(address=instruction.address, view=0)
                 values = StatementValues(self._file, copy, statement, instruction.isa)
-                report = values.report(key.request or ValueRequest(), gaps)
-                self._is_unsure |= instruction.address in points
-                points.setdefault(instruction.address, ProbePoint(instruction.address, instruction.isa, *report))
-        notices = (f"{self._analysis.elf.path}: '{key.name}': {_UNSURE}",) if self._is_unsure else ()
-        return Probe(key.kind, key.name, tuple(points.values()), notices, tuple(dict.fromkeys(gaps)))
+                is_unsure |= instruction.address in found
+                found.setdefault(instruction.address, LineBeginning(instruction, copy, values))
+        return LineCode(list(found.values()), is_unsure)
 
     def _body_of(self, copy: LineCopy) -> Body:
         start = copy.function.ranges()[0].start

@@ -21,6 +21,7 @@ ON_EVERY_ISA = {
     "audit_clean::matrix",
     "objects_matrix::build",
     "patch::patched_programs_run",
+    "call_patches::every_register_is_kept",
     "fence_anywhere::a_fenced_file_can_be_fenced_and_switched",
     "usdt_patching::every_operand_form",
     "own_unwinder::probes_in_a_file",

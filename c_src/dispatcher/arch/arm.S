@@ -71,6 +71,10 @@ function markpatch_enter
     bl markpatch_next
     cmp r0, #0
     beq 2f
+    ldr r0, [r4, #HIT_STATE_WAY]
+    cmp r0, #STATE_16
+    addhs r0, sp, #CALL_FLOATS
+    vldmiahs r0, {d0-d7}
     ldr ip, [sp, #CALL_PROBE]
     pop {r0-r3} /* the struct call starts with the probe's arguments */
     blx ip

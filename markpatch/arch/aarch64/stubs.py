@@ -61,6 +61,11 @@ class _AArch64Stubs(ProbeStubs):
             return None
         return SavedRegister({0: _FRAME, _FP: 0, _LR: _FRAME + 8}.get(number, 8 + 8 * number), size)
 
+    def register_sizes(self) -> dict[str, int]:
+        general = {f"{kind}{n}": size for kind, size in (("x", 8), ("w", 4)) for n in range(31)}
+        vectors = {f"{kind}{n}": size for kind, size in (("v", 16), ("d", 8), ("s", 4)) for n in range(32)}
+        return general | dict.fromkeys(["sp", "fp", "lr"], 8) | vectors
+
     def write(self, stub: StubTemplate, has_switch: bool) -> None:
         stub.switch, stub.call_path = 4, 12
         stub.pushed(0)

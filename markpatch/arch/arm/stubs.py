@@ -34,6 +34,7 @@ class _ArmStubs(ProbeStubs):
     stack_pointer = _FRAME + _PUSHED
     modifiers: ClassVar[dict[str, Modifier]] = {}
     link_register = "lr"
+    pops_argument_registers = True
     convention = CallingConvention(
         4,
         "sp",
@@ -65,6 +66,10 @@ class _ArmStubs(ProbeStubs):
         if register[0] == "d":
             return SavedRegister(FIRST_VECTOR + 8 * number, 8)
         return SavedRegister(FIRST_VECTOR + 4 * number, 4 if number % 2 else 8)  # gcc names a double by its first half
+
+    def register_sizes(self) -> dict[str, int]:
+        vectors = {f"{kind}{n}": size for kind, size in (("d", 8), ("s", 4)) for n in range(32)}
+        return dict.fromkeys(CORE_NUMBERS, 4) | vectors
 
     def write(self, stub: StubTemplate, has_switch: bool) -> None:
         encoder, isa = self.encoder, self.isa

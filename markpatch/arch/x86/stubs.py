@@ -118,6 +118,9 @@ class _Amd64Stubs(_X86Stubs):
     thread_segment = "fs"
     relaxed_block_lookups = (bytes.fromhex("666666 64488b0425 00000000"),)  # a padded `mov %fs:0, %rax`
 
+    def register_sizes(self) -> dict[str, int]:
+        return {name: part.size for name, part in REGISTERS.items()} | dict.fromkeys(_VECTORS, 16)
+
     def _load_descriptor(self, at: int, descriptor: int) -> bytes:
         return BITS_64.address_into_accumulator(at, descriptor)
 
@@ -167,6 +170,11 @@ class _I386Stubs(_X86Stubs):
         saved = super().saved(register)
         starts_pair = register in ("eax", "edx", "ecx", "ebx", "esi", "edi")
         return saved._replace(size=8) if saved and starts_pair else saved
+
+    def register_sizes(self) -> dict[str, int]:
+        wide_only = "sil", "dil", "bpl", "spl"
+        names = (name for name in REGISTERS if not name.startswith("r") and name not in wide_only)
+        return {name: REGISTERS[name].size for name in names} | dict.fromkeys(_VECTORS[:8], 16)
 
     def knows_pairs(self, section: SectionReader) -> bool:
         """Return False for a file from clang, which may pair any two registers. A note names only the first."""

@@ -13,17 +13,18 @@ from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait
+from markpatch.arch.sequences import LINK
 from markpatch.classes import replace
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import RefusedError
-from markpatch.model import Bytes, Insert, IsaName, Replace
+from markpatch.model import Bytes, Call, Insert, IsaName, Replace
 from markpatch.patching.insertions import CodeContext, Group, Insertion, PatchPoint, Payload, Timing
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
 from markpatch.patching.payloads.assembly import Assembly, padded
 from markpatch.patching.payloads.overwrites import Overwrite, parse_bytes, plan_overwrite
 from markpatch.patching.payloads.preservation import Preservation
-from markpatch.patching.places import Spot, check_direct, near_names, stated_isa
+from markpatch.patching.places import Spot, check_direct, near_names, place_text, stated_isa
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import SetBytes, Step
 
@@ -65,15 +66,14 @@ class Rewrites:
 
     def add(self, address: int, patch: Replace | Insert | Bytes) -> None:
         """Check a patch for an address, and assemble it if it is assembly. Raises RefusedError."""
-        label = hex(patch.place) if isinstance(patch.place, int) else patch.place
-        check_direct(Spot(self._elf, address), patch.place)
+        label = place_text(patch.place)
         try:
-            self._check_expected(address, patch.expect)
+            self.check_place(address, patch)
             if isinstance(patch, Bytes):
                 self._add_bytes(address, patch, label)
                 return
             self._assembler.start()
-            function, instruction = self._instruction_for(address, patch)
+            function, instruction = self.instruction_for(address, patch)
             isa, address = instruction.isa, instruction.address
             assembly = Assembly(self._code_map.analysis, self._assembler, isa, address, patch.asm)
             assembly.at(address)  # so that an operand which cannot be encoded is blamed on this patch
@@ -92,6 +92,16 @@ class Rewrites:
             self._replaced[address] = insertion
         else:
             self._inserted.append(insertion)
+
+    def check_place(self, address: int, patch: Replace | Insert | Call | Bytes) -> None:
+        """Raise CannotPatchError or RefusedError unless an address has the code that a patch is meant for."""
+        check_direct(Spot(self._elf, address), patch.place)
+        self._check_expected(address, patch.expect)
+
+    def insert(self, insertion: Insertion, instruction: Instruction) -> None:
+        """Add a payload that changes no register, to run in its turn before an instruction from `instruction_for`."""
+        self._instructions[insertion] = instruction
+        self._inserted.append(insertion)
 
     def _add_bytes(self, address: int, patch: Bytes, label: str) -> None:
         """Check a patch of raw bytes, and keep all other patches away from them. Raises CannotPatchError."""
@@ -120,9 +130,12 @@ class Rewrites:
         for insertion in reversed(insertions):
             address = insertion.point.address
             following[insertion] = changes.get(address, PlannedChange())
-            changes[address] = self._preservations[insertion].followed_by(following[insertion])
+            if preservation := self._preservations.get(insertion):
+                changes[address] = preservation.followed_by(following[insertion])
+            elif insertion.payload.reads_link:
+                changes[address] = following[insertion]._replace(reads=following[insertion].reads | {LINK})
         refusals = []
-        for insertion in insertions:
+        for insertion in filter(self._preservations.__contains__, insertions):
             try:
                 self._preservations[insertion].apply(ChainMap({insertion.point.address: following[insertion]}, changes))
             except (CannotPatchError, CannotEncodeError) as why:
@@ -167,7 +180,7 @@ class Rewrites:
                 f"it has the bytes {found.hex(' ') or '(none)'}, and {wanted.hex(' ')} were expected"
             )
 
-    def _instruction_for(self, address: int, patch: Replace | Insert) -> tuple[Function, Instruction]:
+    def instruction_for(self, address: int, patch: Replace | Insert | Call) -> tuple[Function, Instruction]:
         """Return the instruction that a patch is at, and its function. Raises CannotPatchError if it must stay."""
         code_map = self._code_map
         vouched = self._vouched_isa(address, patch)
@@ -189,7 +202,7 @@ class Rewrites:
                 raise CannotPatchError("it gives the next instructions their conditions; replace those")
         return located.function, instruction
 
-    def _vouched_isa(self, address: int, patch: Replace | Insert | Bytes) -> IsaName | None:
+    def _vouched_isa(self, address: int, patch: Replace | Insert | Call | Bytes) -> IsaName | None:
         """Return the mode of an instruction that only the user can vouch for, by its mode bit and its bytes."""
         program = self._code_map.program
         if patch.expect is None or program.can_sweep(self._elf.isa_at(address)) or isinstance(self._elf, ObjectFile):

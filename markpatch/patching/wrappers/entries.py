@@ -192,5 +192,6 @@ def run_after_wrappers(insertions: Sequence[Insertion], wrapping: Sequence[Inser
     """Have other payloads at a wrapped entry run for a loop there too, which is redirected past the wrapper's."""
     entries = {insertion.point.address for insertion in wrapping}
     for insertion in insertions:
-        if insertion.point.address in entries and insertion.point.timing is Timing.BEFORE:
-            insertion.point = insertion.point._replace(timing=Timing.JUST_BEFORE)
+        point = insertion.point
+        if point.address in entries and point.timing is Timing.BEFORE and not point.skipped_by:
+            insertion.point = point._replace(timing=Timing.JUST_BEFORE)

@@ -12,7 +12,7 @@ from markpatch.model import IsaName
 from markpatch.names import whole_name
 from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX
 from markpatch.patching.instructions import CannotPatchError, CodeMap
-from markpatch.patching.places import Spot, check_direct, definitions, find_place, near_names, stated_isa
+from markpatch.patching.places import Spot, check_direct, definitions, find_place, left_of, near_names, stated_isa
 
 _MOST_SHOWN = 4
 
@@ -96,8 +96,8 @@ def _choices(elf: ElfFile, name: str, defined: Sequence[Symbol], imported: Seque
 def _why_missing(elf: ElfFile, name: str) -> str:
     """Say that a file has no function of some name, and what it has that is like it."""
     why = f"the file neither defines nor imports '{name}'"
-    if clones := sorted({symbol.name for symbol in elf.symbols.starting_with(f"{name}.".encode(errors="replace"))}):
-        return f"{why}; the compiler has left only {', '.join(clones[:_MOST_SHOWN])}, whose arguments may differ"
+    if copies := left_of(elf, name):
+        return why + copies
     mangled = f"{len(name)}{name}".encode(errors="replace")
     symbols = (symbol for symbol in elf.symbols.containing(mangled) if symbol.type == STT_FUNC)
     if found := next((symbol for symbol in symbols if symbol.name.startswith("_Z") and symbol.is_defined), None):

@@ -1,7 +1,7 @@
 """Holds the wrappers of one patch for one linked file, and takes them from their names to their code."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from markpatch.analysis.program import Function
 from markpatch.arch.code import WRAPPER_CODE
@@ -49,9 +49,17 @@ class Wrappers:
     """The wrappers of some fixes. Call `prepare`, then `add_entries` before the plan is applied, and then `finish`."""
 
     def __init__(
-        self, code_map: CodeMap, markers: Sequence[Marker], fixes: Fixes, defines: Mapping[str, str | int]
+        self,
+        code_map: CodeMap,
+        markers: Sequence[Marker],
+        fixes: Fixes,
+        defines: Mapping[str, str | int],
+        check: Callable[[WrappedFunction | WrappedImport], None],
     ) -> None:
-        """Find each wrapped function. Raises RefusedError, which names every one that cannot be wrapped."""
+        """Find each wrapped function. Raises RefusedError, which names every one that cannot be wrapped.
+
+        `check` gets each before its wrapper is planned, and may refuse it too.
+        """
         self._code_map, self._elf, self._fixes = code_map, code_map.elf, fixes
         switches = (site.switch for marker in markers for site in marker.sites)
         self._switches = {switch.address: switch for switch in switches if isinstance(switch, Branch)}
@@ -62,7 +70,8 @@ class Wrappers:
         refusals = []
         for name in fixes.wrapped:
             try:
-                self._add(find_wrapped(code_map, name, defines))
+                check(wrapped := find_wrapped(code_map, name, defines))
+                self._add(wrapped)
             except RefusedError as error:
                 refusals += error.lines()
         if refusals:
@@ -110,7 +119,7 @@ class Wrappers:
     def _note_aliases(self, wrapped: WrappedFunction) -> None:
         """Tell of a function's other names. A compiler or a linker gives functions with equal code one address."""
         name, elf, function = wrapped
-        names = {(symbol.name or "").partition("@")[0] for symbol in elf.symbols.aliases_at(function.entry)}
+        names = {symbol.name.partition("@")[0] for symbol in elf.symbols.functions_starting_at(function.entry)}
         own = name if name in names else function.name or name
         if others := sorted(other for other in names if own.strip("_") not in other):
             shown = ", ".join(others[:_MOST_ALIASES_SHOWN])

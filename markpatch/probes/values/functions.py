@@ -108,7 +108,7 @@ class FunctionValues:
     def at_entry(self, point: BoundaryPoint, format: TypedFormat | None) -> Report:
         """Return the report of an entry."""
         request, builder = self._request, ReportBuilder(self._file.globals.complete, self.gaps)
-        scope, frame = self._entry_scope(point, format)
+        scope, frame = self.entry_scope(point, format)
         count = len(format.types) if format else min(request.argument_count, MOST_ARGUMENTS)
         all_count = min(len(scope.parameters), MOST_ARGUMENTS) if request.has_all_parameters and not format else 0
         for index in range(max(count, all_count)):
@@ -126,7 +126,7 @@ class FunctionValues:
         is_all_named = request.has_all_parameters and self._function is not None
         return builder.finish(format.text if format else "" if is_all_named else None, [frame])
 
-    def _entry_scope(self, point: BoundaryPoint, format: TypedFormat | None) -> tuple[Scope, Field]:
+    def entry_scope(self, point: BoundaryPoint, format: TypedFormat | None) -> tuple[Scope, Field]:
         """Return the variables at an entry, and its frame field."""
         file, function, stubs = self._file, self._function, STUBS[self._isa]
         return_address_size = self._pointer_size if ISAS[self._isa].pushes_return_address else 0
@@ -196,7 +196,7 @@ class FunctionValues:
         """Return the report of a return. At a tail jump it says what the return of the jump's target is to report."""
         assert point.pushed is not None
         request, builder = self._request, ReportBuilder(self._file.globals.complete, self.gaps)
-        scope, result = self._return_scope(point.address)
+        scope, result = self.return_scope(point.address)
         is_void = isinstance(result, TypedObject) and result.type.category is Category.VOID
         builder.add_argument(RESULT, result, is_needed=False)
         if request.has_all_parameters and not is_void:
@@ -207,7 +207,7 @@ class FunctionValues:
         format = "" if request.has_all_parameters else None
         return builder.finish(format, [self._file.convention.frame(self._isa, point.pushed)])
 
-    def _return_scope(self, address: int) -> tuple[Scope, Object]:
+    def return_scope(self, address: int) -> tuple[Scope, Object]:
         """Return the variables at a return, and the result, which is among them."""
         file, function, stubs = self._file, self._function, STUBS[self._isa]
         result: Object

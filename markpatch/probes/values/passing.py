@@ -9,7 +9,7 @@ from markpatch.arch.calling_convention import ArgumentKind, CallingConvention
 from markpatch.arch.stubs import ProbeStubs
 from markpatch.dwarf.constants import At, Operator
 from markpatch.dwarf.entries import Entry, Expression
-from markpatch.dwarf.functions import is_variadic, parameters_of
+from markpatch.dwarf.functions import C_LANGUAGES, is_variadic, parameters_of
 from markpatch.dwarf.types import Category, Type
 from markpatch.layouts.dispatcher import OPERAND_MEMORY
 from markpatch.probes.fields import Location
@@ -18,7 +18,6 @@ from markpatch.probes.values.objects import TypedObject
 from markpatch.probes.values.storage import OPTIMIZED_OUT, Computed, InMemory, Lost, Pieces, Storage, loaded
 
 _WORD_CATEGORIES = Category.SIGNED, Category.UNSIGNED, Category.POINTER, Category.REFERENCE
-_C_LANGUAGES = 0x01, 0x02, 0x0C, 0x1D, 0x2C  # DW_LANG_C89, _C, _C99, _C11 and _C17
 _PASS_BY_VALUE = 5  # DW_CC_pass_by_value, by which clang marks a C++ class that is passed as C's are
 _LARGEST_RECORD, _DEEPEST = 256, 8
 
@@ -137,22 +136,32 @@ def contradicts(described: Storage, passed: Storage) -> bool:
     return isinstance(described, Computed) and isinstance(passed, InMemory | Computed) and described[0] != passed[0]
 
 
-def _kind_of(declared: Type, function: Entry, convention: CallingConvention) -> ArgumentKind | None:
+def plain_record_kind(record: Type, convention: CallingConvention) -> ArgumentKind | None:
+    """Return how a record is passed if that is as a structure of C's, or None if it is not known."""
+    if not 0 < (record.size or 0) <= _LARGEST_RECORD:
+        return None
     try:
-        if declared.category is Category.RECORD and declared.entry and 0 < (declared.size or 0) <= _LARGEST_RECORD:
-            is_c = function.unit.number(At.LANGUAGE) in _C_LANGUAGES
-            is_plain = is_c or declared.entry.number(At.CALLING_CONVENTION) == _PASS_BY_VALUE
-            scalars = list(_scalars_in(declared, 0))
-            by_offset = dict(scalars)  # The members of a union must agree.
-            if not is_plain or not scalars or any(by_offset[at] != kind for at, kind in scalars):
-                return None
-            kind = convention.record_kind(declared.size or 0, by_offset)
-        else:
-            kind = _scalar_kind(declared)
+        scalars = list(_scalars_in(record, 0))
     except _UnusualTypeError:
         return None
+    by_offset = dict(scalars)  # The members of a union must agree.
+    if not scalars or any(by_offset[at] != kind for at, kind in scalars):
+        return None
+    return convention.record_kind(record.size or 0, by_offset)
+
+
+def _kind_of(declared: Type, function: Entry, convention: CallingConvention) -> ArgumentKind | None:
+    if declared.category is Category.RECORD and declared.entry:
+        is_c = function.unit.number(At.LANGUAGE) in C_LANGUAGES
+        is_plain = is_c or declared.entry.number(At.CALLING_CONVENTION) == _PASS_BY_VALUE
+        kind = plain_record_kind(declared, convention) if is_plain else None
+    else:
+        try:
+            kind = _scalar_kind(declared)
+        except _UnusualTypeError:
+            return None
     # Such a convention gives a variadic function no floating-point registers.
-    return None if kind.is_float and convention.half_floats and is_variadic(function) else kind
+    return None if kind and kind.is_float and convention.half_floats and is_variadic(function) else kind
 
 
 def _scalar_kind(declared: Type) -> ArgumentKind:

@@ -11,11 +11,11 @@ from markpatch.probes.keys import ValueRequest
 from markpatch.probes.probe import Report, ValueGap
 from markpatch.probes.values.frames import FrameAtEntry, FrameInBody
 from markpatch.probes.values.functions import MOST_PARTS, FileValues
-from markpatch.probes.values.objects import NoSuchValueError, PlainObject, through_references
+from markpatch.probes.values.objects import NoSuchValueError, Object, PlainObject, through_references
 from markpatch.probes.values.reports import ReportBuilder
 from markpatch.probes.values.scopes import Scope
 from markpatch.probes.values.storage import Lost, UnknownValueError
-from markpatch.probes.values.syntax import parse_value
+from markpatch.probes.values.syntax import Value, parse_value
 
 _NO_OWNER = Lost("the debug information does not say which copy of its function this code belongs to")
 
@@ -38,6 +38,10 @@ class StatementValues:
         blocks = file.lines.info.blocks_at(copy.owner, statement.address) if copy.owner else []
         self._scope = Scope(file.globals, frame, blocks, file.elf.pointer_size)
 
+    def object_of(self, value: Value) -> Object:
+        """Return what a VALUE means at the statement. Raises NoSuchValueError."""
+        return self._scope.navigator.object_of(value) if self._has_owner else PlainObject(UNKNOWN, _NO_OWNER)
+
     def report(self, request: ValueRequest, gaps: list[ValueGap]) -> Report:
         """Return the report, and add to `gaps` why any value is unknown."""
         builder, scope = ReportBuilder(self._file.globals.complete, gaps), self._scope
@@ -49,8 +53,7 @@ class StatementValues:
                 builder.add_named(name, through_references(parameter), most_parts=MOST_PARTS)
         for number, text in enumerate(request.values, 1):
             try:
-                found = scope.navigator.object_of(parse_value(text)) if self._has_owner else lost
-                builder.add_named(text, found, number)
+                builder.add_named(text, self.object_of(parse_value(text)), number)
             except NoSuchValueError as why:
                 builder.add_missing(text, str(why))
         return builder.finish(None)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from markpatch.elf.file import ElfFile
 from markpatch.errors import RefusedError
 from markpatch.globs import matcher
-from markpatch.patching.places import Spot, definitions, find_place, parse_named
+from markpatch.patching.places import SeveralPlacesError, Spot, definitions, find_place, parse_named
 from markpatch.regexes import regex
 from markpatch.targets.process.modules import Module
 
@@ -103,8 +103,8 @@ class ModuleChooser:
     def _has(self, module: Module, place: str | int, may_be_data: bool) -> bool:
         try:
             find_place(self._where, [self._files[module]], place, may_be_data)
-        except RefusedError:
-            return False
+        except RefusedError as error:
+            return isinstance(error, SeveralPlacesError)
         return True
 
     def _at_address(self, address: int, may_be_data: bool) -> Spot:
