@@ -73,6 +73,7 @@ PAIRWISE = {
 
 # Of these, which cost more for each case, only enough cases run for each value of each parameter to occur once.
 EACH_VALUE = {
+    "linked_fixes::a_fix_imports_what_the_target_does_not",
     "unwinding::gdb_unwinds_from_each_instruction_of_a_patched_probe",
     "trace_privileges::a_worker_cannot_reach_its_parents_events",
     "objects_matrix::build",

@@ -18,7 +18,7 @@ WRAP_PREFIX, REAL_PREFIX = "__wrap_", "__real_"
 _C_SUFFIXES = (".c", ".i", ".s", ".S")
 _CXX_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".cp", ".C", ".CPP", ".ii")
 _CODE_MAGIC = (b"\x7fELF", b"BC\xc0\xde")
-_MANGLED = regex(r"_Z(?:L|N\w*?)?\d+(__wrap_|__real_)")
+_MANGLED_START, _LENGTH = regex("_Z[LN]?"), regex("[0-9]{1,4}")
 
 
 class FixFunction(NamedTuple):
@@ -109,8 +109,9 @@ def _wrapped_by(elf: ObjectFile) -> list[str]:
     wrapped = []
     for symbol in elf.own_symbols.starting_with(b""):
         name = printable(symbol.name)
-        if (mangled := _MANGLED.match(symbol.name)) and (symbol.type == STT_FUNC or not symbol.is_defined):
-            raise RefusedError(f'{elf.path}: its {mangled[1]} function has the C++ name {name}; declare it extern "C"')
+        plain = _unqualified_name(symbol.name) if symbol.type == STT_FUNC or not symbol.is_defined else ""
+        if plain.startswith((WRAP_PREFIX, REAL_PREFIX)):
+            raise RefusedError(f"{elf.path}: '{printable(plain)}' has the C++ name {name}; declare it extern \"C\"")
         is_part = symbol.is_local and "." in symbol.name  # such as __wrap_F.cold
         if not symbol.name.startswith(WRAP_PREFIX) or not symbol.is_defined or is_part or symbol.name == WRAP_PREFIX:
             continue
@@ -121,3 +122,15 @@ def _wrapped_by(elf: ObjectFile) -> list[str]:
         if not symbol.is_local:
             wrapped.append(symbol.name.removeprefix(WRAP_PREFIX))
     return wrapped
+
+
+def _unqualified_name(symbol: str) -> str:
+    """Return the own name of a C++ function that is at most in some namespaces, and else nothing."""
+    start = _MANGLED_START.match(symbol)
+    name, at = "", start.end() if start else len(symbol)
+    while length := _LENGTH.match(symbol, at):
+        at = length.end() + int(length[0])
+        name = symbol[length.end() : at]
+        if not symbol.startswith("_ZN"):
+            return name
+    return name if symbol.startswith("E", at) else ""

@@ -25,12 +25,14 @@ from markpatch.patching.fixes.space import ImportedSymbol, ImportFinder, LinkTar
 from markpatch.patching.fixes.target_names import TargetNames
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.places import near_names
+from markpatch.regexes import regex
 
 if TYPE_CHECKING:
     from markpatch.patching.fixes.archives import HelperArchives
 
 _GOT_SYMBOL, _HANDLE_SYMBOL = "_GLOBAL_OFFSET_TABLE_", "__dso_handle"
 _ALIASES = {"__stack_chk_fail_local": "__stack_chk_fail"}  # libc_nonshared.a has the first, which calls the second
+_STANDARD_LIBRARYS = regex(r"_Z(GV)?Z*N?K?(St|9__gnu_cxx)")  # Its inline variables only cache constants.
 _LARGEST_COMMON_ALIGNMENT = 1 << 16
 
 
@@ -150,7 +152,21 @@ class NameResolver:
         imported = self._names.import_named(symbol.name)
         if imported and not imported.is_weak:
             return Imported(ImportedSymbol(imported.name, symbol.type, imported.position))
-        return self._names.global_named(symbol.name) or (self._names.static_named(symbol.name) if is_inline else None)
+        found = self._names.global_named(symbol.name) or (self._names.static_named(symbol.name) if is_inline else None)
+        if found is None and is_inline and self._may_hide(owner, symbol):
+            raise CannotLinkError(
+                f"all the files of a program share it, and the stripped {self._elf.path} may have it too; give "
+                f"--define {symbol.name}=ADDRESS, or if it is the fix's own, put it in an unnamed namespace"
+            )
+        return found
+
+    def _may_hide(self, owner: FixObject, symbol: Symbol) -> bool:
+        """Return whether the target may have, under no name, an inline variable of which two copies would differ."""
+        section = owner.elf.sections[symbol.section]
+        is_state = section.flags & headers.SHF_WRITE and not section.name.startswith(".data.rel.ro")
+        if self._elf.has_symbol_table or not is_state or _STANDARD_LIBRARYS.match(symbol.name):
+            return False
+        return bool(self._elf.dynamic_symbols.starting_with(b"_Z")) or not self._elf.needed
 
     def _in_object(self, owner: FixObject, symbol: Symbol) -> Definition:
         """Return the place of a symbol that an object file defines."""

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 from support.extension import load, strip
-from support.fixes import output_of
-from support.linking import link, target, written
+from support.fixes import fixed, output_of
+from support.linking import SOURCES, link, target, written
 from support.tools import binutil, build, build_text, check
 
 from markpatch.errors import MarkpatchError
@@ -70,6 +70,17 @@ def test_files_that_are_no_fixes(tmp_path):
     for line, (fix, message) in zip(refusal(path, *cases).splitlines(), cases.items(), strict=True):
         assert line.startswith(f"{fix}: ")
         assert message in line
+
+
+def test_a_lambda_in_a_wrapper_is_not_taken_for_a_misnamed_one(tmp_path):
+    text = """namespace a { template <class F> struct Box {
+        __attribute__((noipa)) static int call(F f) { return f(); } }; }
+    extern "C" int __wrap_work(const char *) {
+        auto zero = [] { return 0; }; return a::Box<decltype(zero)>::call(zero); }"""
+    path, _ = target(tmp_path)
+    assert output_of(fixed(path, written(tmp_path, text, "fix.cpp"))) == ""
+    misnamed = written(tmp_path, "namespace a { int __wrap_work(const char *) { return 0; } }", "fix.cpp")
+    assert "'__wrap_work' has the C++ name" in refusal(path, misnamed)
 
 
 def test_two_fixes_may_not_define_one_name(tmp_path):
@@ -149,6 +160,18 @@ def test_a_static_function_with_register_arguments_must_be_declared_so(tmp_path,
     assert "has moved its arguments into registers" in refusal(path, written(tmp_path, fix))
     link(path, written(tmp_path, f"__attribute__(({attribute})) {fix}"), defines={"show": "show"})
     assert output_of(path, isa="i386") == "1 0\n3 4\n"
+
+
+def test_a_stripped_program_may_have_a_fixs_inline_variable(tmp_path):
+    path = build(tmp_path / "target", SOURCES / "throwing_target.cpp", "-O1")
+    names = "hook", "_ZZ11next_numbervE5count"
+    hook, count = (load(path).symbols.named(name)[0].value for name in names)
+    strip(path, "gnu")
+    text = f"""#include "{SOURCES}/throwing.h"
+    extern "C" int run() {{ next_number(); throw Failure("it"); }}"""
+    fix = build_text(tmp_path, text, "-c", "-O2", "-fPIC", name="fix.o", suffix=".cpp")
+    assert f"may have it too; give --define {names[1]}=ADDRESS" in refusal(path, fix, hook=hook)
+    assert output_of(link(path, fix, defines={names[1]: count}, hook=hook)) == "main caught it 3\n"
 
 
 def test_a_function_that_only_has_clones(tmp_path):
