@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from markpatch.api.audit import audit, sarif
-    from markpatch.api.common.documents import diff_document, functions_document, manifest
+    from markpatch.api.common.documents import diff_document, functions_document, manifest, patch_document
     from markpatch.api.diff import diff
     from markpatch.api.disable import disable, disable_process
     from markpatch.api.enable import enable, enable_process
@@ -100,6 +100,7 @@ __all__ = [
     "load",
     "manifest",
     "patch",
+    "patch_document",
     "pkgconfig_dir",
     "prepare_run",
     "record",
@@ -117,7 +118,7 @@ __all__ = [
 # Each name is imported when it is first used, so that a command pays only for what it does.
 _HOMES = {
     "api.audit": "audit sarif",
-    "api.common.documents": "diff_document functions_document manifest",
+    "api.common.documents": "diff_document functions_document manifest patch_document",
     "api.diff": "diff",
     "api.disable": "disable disable_process",
     "api.enable": "enable enable_process",

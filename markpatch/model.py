@@ -235,6 +235,14 @@ class LazyText(Protocol):
     def __str__(self) -> str: ...
 
 
+class EditedInstruction(NamedTuple):
+    """One instruction of an edit, or a few bytes among its code that are none."""
+
+    address: int
+    code: bytes
+    text: str
+
+
 class _TextField:
     """A field of a dataclass that is given a LazyText, and reads as a string."""
 
@@ -270,6 +278,24 @@ class Edit:
         fields["subject"], fields["address"], fields["offset"] = subject, address, offset
         fields["old"], fields["new"], fields["before"], fields["after"] = old, new, before, after
 
+    @property
+    def old_instructions(self) -> tuple[EditedInstruction, ...]:
+        """The instructions in `old`. There are none if that is data."""
+        return self._instructions_in("before")
+
+    @property
+    def new_instructions(self) -> tuple[EditedInstruction, ...]:
+        """The instructions in `new`. There are none if that is data."""
+        return self._instructions_in("after")
+
+    def _instructions_in(self, field: str) -> tuple[EditedInstruction, ...]:
+        text = vars(self)[field]
+        return tuple(text.instructions()) if hasattr(text, "instructions") else ()
+
+    def at_offset(self, offset: int) -> "Edit":
+        """Return the same edit for another offset."""
+        return Edit(self.subject, self.address, offset, self.old, self.new, vars(self)["before"], vars(self)["after"])
+
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
@@ -281,6 +307,7 @@ class Outcome:
     changed: tuple[str, ...] = ()  # those of `markers` whose state has changed
     libraries: tuple[str, ...] = ()  # the libraries that the file now loads at start, and did not before
     processes: tuple[int, ...] = ()  # the ids of those that `patch` or `revert` has changed
+    patch: NamedPatch | None = None  # the one that `patch` has put in, or `revert` has taken out
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,18 @@
 """Formats an object file's code and addresses for users, with section offsets and the names of relocation targets."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from markpatch.arch.code import disassemble, lift
 from markpatch.arch.decoder import Disassembled
 from markpatch.arch.linking import Formula
 from markpatch.arch.neutral import number
+from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import SHF_STRINGS
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.elf.symbols import STT_FUNC, STT_NOTYPE, STT_OBJECT, STT_SECTION
-from markpatch.model import IsaName
+from markpatch.model import EditedInstruction, IsaName
 from markpatch.regexes import regex
 
 _LARGE_NUMBER = regex(r"\b0x[0-9a-f]{8}\b")
@@ -33,26 +34,40 @@ def _place(elf: ObjectFile, address: int) -> str | None:
     return f"{elf.sections[index].name}+{elf.public_address(address):#x}"
 
 
-def stored_text(
-    elf: ObjectFile, isa: IsaName, code: bytes, start: int, offset: int, relocations: Sequence[ObjectRelocation]
-) -> str:
-    """Disassemble unrelocated code onto one line, naming the targets of its relocations.
+class StoredCode(NamedTuple):
+    """The disassembly of some unrelocated code, which names the targets of its relocations."""
 
-    The code is at the made-up address `start`, which is `offset` in its section.
-    """
-    texts = []
-    for line in disassemble(isa, code, offset):
-        address = start + line.address - offset
-        own = [relocation for relocation in relocations if address <= relocation.address < address + line.size]
-        names = [relocation_text(elf, relocation, address + line.size) for relocation in own]
-        texts.append(_with_names(isa, line, code[line.address - offset :][: line.size], names))
-    return "; ".join(texts)
+    elf: ObjectFile
+    isa: IsaName
+    code: bytes
+    start: int  # its made-up address
+    offset: int  # in its section
+    relocations: Sequence[ObjectRelocation]
+
+    @classmethod
+    def at(cls, elf: ObjectFile, isa: IsaName, address: int, size: int) -> "StoredCode":
+        """Return the disassembly of `size` bytes of the file's own code."""
+        relocations = elf.relocations_in(address, address + size)
+        return cls(elf, isa, elf.read_stored(address, size), address, elf.public_address(address), relocations)
+
+    def __str__(self) -> str:
+        return "; ".join(line.text for line in self.instructions())
+
+    def instructions(self) -> Iterator[EditedInstruction]:
+        """Yield each instruction, with its offset in the section, up to the first bytes that are none."""
+        for line in disassemble(self.isa, self.code, self.offset):
+            address, code = (
+                self.start + line.address - self.offset,
+                self.code[line.address - self.offset :][: line.size],
+            )
+            own = [relocation for relocation in self.relocations if 0 <= relocation.address - address < line.size]
+            names = [relocation_text(self.elf, relocation, address + line.size) for relocation in own]
+            yield EditedInstruction(line.address, code, _with_names(self.isa, line, code, names))
 
 
 def instruction_text(elf: ObjectFile, isa: IsaName, address: int, size: int) -> str:
     """Disassemble `size` bytes of the file's own code onto one line, naming the targets of its relocations."""
-    relocations = elf.relocations_in(address, address + size)
-    return stored_text(elf, isa, elf.read_stored(address, size), address, elf.public_address(address), relocations)
+    return str(StoredCode.at(elf, isa, address, size))
 
 
 def _with_names(isa: IsaName, line: Disassembled, code: bytes, names: list[str]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from markpatch.api import PathLike
 from markpatch.api.common.files import StoredTarget, change_file, destination_of, patches_of
-from markpatch.model import Outcome
+from markpatch.model import NamedPatch, Outcome
 from markpatch.progress import working
 
 
@@ -38,5 +38,7 @@ def revert(
 
 
 def _revert_file(name: str, stored: StoredTarget) -> Outcome:
-    committed = patches_of(stored).revert(name)
-    return Outcome((), tuple(committed.edits), tuple(committed.notices))
+    target = patches_of(stored)
+    records = [record for elf in stored.images() for record in target.earlier_patches(elf) if record.name == name]
+    committed, places = target.revert(name), tuple(place for record in records for place in record.places)
+    return Outcome((), tuple(committed.edits), tuple(committed.notices), patch=NamedPatch(name, places))

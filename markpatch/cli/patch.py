@@ -4,11 +4,15 @@ import argparse
 from typing import Any
 
 import markpatch
-from markpatch.cli.common.edits import destination, print_edits
-from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arguments, target_name
+from markpatch.cli.common.edits import destination
+from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arguments, report_patch
 from markpatch.cli.common.options import Verbs
-from markpatch.cli.common.terminal import counted, say, say_all
+from markpatch.cli.common.terminal import counted
 
+_USAGE = f"""%(prog)s TARGET [--name NAME] [--json] [--with FIX]... [--define SYMBOL=PLACE]... [--ignore-copies]
+       [--at PLACE [--expect HEX] (--replace ASM | --insert ASM | --call 'F(VALUE, ...)' | --bytes HEX)]...
+
+{TARGET_USAGE}"""
 _ORDER = "each patch is --at PLACE, then any --expect HEX, then --replace ASM, --insert ASM, --call CALL or --bytes HEX"
 _Patch = markpatch.Replace | markpatch.Insert | markpatch.Call | markpatch.Bytes
 _KINDS: dict[str, type[_Patch]] = {
@@ -33,8 +37,7 @@ def register(verbs: Verbs) -> None:
     parser = verbs.add_parser(
         "patch",
         help="put your own code in a file or in a running process",
-        usage=f"%(prog)s {TARGET_USAGE} [--with FIX]... "
-        "[--at PLACE [--expect HEX] (--replace ASM | --insert ASM | --call CALL | --bytes HEX)]...",
+        usage=_USAGE,
         epilog="example: markpatch patch server --at limit --replace 'mov eax, 100' -o server.new",
     )
     add_target(parser)
@@ -114,12 +117,7 @@ def _run(arguments: argparse.Namespace) -> int:
         **destination(arguments),
         **live_arguments(arguments),
     )
-    where = target_name(arguments, outcome.processes)
-    if not outcome.edits:
-        say(f"{arguments.file or where}: has that code already")
-    elif arguments.dry_run:
-        print_edits(outcome.edits)
-    else:
-        say(f"{where}: patched in {counted(len(patches), 'place')}")
-    say_all(outcome.notices)
+    assert outcome.patch
+    summary = f"patched in {counted(len(outcome.patch.places), 'place')}, as '{outcome.patch.name}'"
+    report_patch(arguments, outcome, summary if outcome.edits else "has that code already")
     return 0

@@ -3,10 +3,9 @@
 import argparse
 
 import markpatch
-from markpatch.cli.common.edits import destination, print_edits
-from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arguments, target_name
+from markpatch.cli.common.edits import destination
+from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arguments, report_patch
 from markpatch.cli.common.options import Verbs
-from markpatch.cli.common.terminal import say, say_all
 
 
 def register(verbs: Verbs) -> None:
@@ -14,7 +13,7 @@ def register(verbs: Verbs) -> None:
     parser = verbs.add_parser(
         "revert",
         help="take a patch out again",
-        usage=f"%(prog)s NAME {TARGET_USAGE}",
+        usage=f"%(prog)s NAME TARGET [--json]\n\n{TARGET_USAGE}",
         epilog="example: markpatch revert fix server --in-place",
     )
     parser.add_argument("name", metavar="NAME", help="the patch's name, as `list` shows it")
@@ -24,9 +23,5 @@ def register(verbs: Verbs) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     outcome = markpatch.revert(arguments.name, arguments.file, **destination(arguments), **live_arguments(arguments))
-    if arguments.dry_run:
-        print_edits(outcome.edits)
-    else:
-        say(f"{target_name(arguments, outcome.processes)}: reverted '{arguments.name}'")
-    say_all(outcome.notices)
+    report_patch(arguments, outcome, f"reverted '{arguments.name}'")
     return 0

@@ -123,7 +123,7 @@ class LinkedFixes:
         if self._calls:
             self._calls.write(self._placed, self._placed.extra_data, applied.resumes)
         self._placed.finish({REAL_PREFIX + each.name: each.original for each in self.wrappers})
-        return self._wrappers.steps(self._placed, self._image)
+        return [*self._wrappers.steps(self._placed, self._image), *self._placed.shown]
 
 
 def _signature_checker(elf: ElfFile, fixes: Fixes, defines: Mapping[str, str | int]) -> SignatureChecker | None:

@@ -18,7 +18,8 @@ from markpatch.elf.image import Image
 from markpatch.elf.patch_records import PatchRecord
 from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
-from markpatch.model import Bytes, Call, Insert, Replace
+from markpatch.model import Bytes, Call, Insert, NamedPatch, Replace
+from markpatch.patching.branch_names import name_branch_targets
 from markpatch.patching.copies.named_functions import NamedFunctions
 from markpatch.patching.earlier_patches import EarlierPatches, branch_targets_of
 from markpatch.patching.insertions import Insertion
@@ -186,6 +187,11 @@ def _call_without_fix(located: LocatedPatch, home: ElfFile | None) -> RefusedErr
     return RefusedError(f"{located.elf.path}: cannot patch {place_text(located.patch.place)}: {why}")
 
 
+def summary_of(name: str, parts: Sequence[BuiltPatch]) -> NamedPatch:
+    """Return a patch as `list` will show it, with the places of all its parts."""
+    return NamedPatch(name, tuple(place for part in parts for place in part.places))
+
+
 def _check_name_is_free(name: str, target: PatchTarget) -> None:
     if any(record.name == name for elf in target.files() for record in target.earlier_patches(elf)):
         raise RefusedError(f"{target.name}: has a patch named '{name}' already; revert that, or give another --name")
@@ -254,6 +260,7 @@ class _PartBuilder:
             raise RefusedError(f"{elf.path}: the patches cannot be joined to the file's code: {why}") from None
         steps += self._rewrites.overwriting_steps(steps)
         self._earlier.check_apart(steps)
+        name_branch_targets(elf, steps)
         targets = branch_targets_of(plan, steps) | own_targets
         notices = [*self._notices, *self._rewrites.notices, *(fixes.notices if fixes else ())]
         built = BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, notices, targets)

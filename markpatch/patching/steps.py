@@ -1,10 +1,13 @@
 """The steps that patching asks a target to carry out. All addresses are link-time addresses."""
 
-from markpatch.arch.code import disassemble
+from collections.abc import Callable, Iterator
+
+from markpatch.arch import ISAS
+from markpatch.arch.code import disassemble, lift
 from markpatch.classes import KW_ONLY, dataclass
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectRelocation
-from markpatch.model import IsaName, LazyText, Pointer, Site
+from markpatch.model import EditedInstruction, IsaName, LazyText, Pointer, Site
 
 
 @dataclass(slots=True)
@@ -14,9 +17,34 @@ class Disassembly:
     isa: IsaName
     code: bytes
     address: int
+    is_data: Callable[[int], bool] | None = None  # tells the constants among the code, by their addresses
+    name_at: Callable[[int], str | None] | None = None  # names the target of a branch
 
     def __str__(self) -> str:
         return "; ".join(map(str, disassemble(self.isa, self.code, self.address)))
+
+    def instructions(self) -> Iterator[EditedInstruction]:
+        """Yield each instruction, and go on after any bytes that are none."""
+        address, end = self.address, self.address + len(self.code)
+        while address < end:
+            for line in disassemble(self.isa, self._bytes(address, end), address):
+                if self.is_data and self.is_data(address):
+                    break
+                code = self._bytes(address, address + line.size)
+                yield EditedInstruction(address, code, str(line) + self._target_of(code, address))
+                address += line.size
+            if data := self._bytes(address, address + ISAS[self.isa].alignment):
+                yield EditedInstruction(address, data, "(data)")
+                address += len(data)
+
+    def _bytes(self, start: int, end: int) -> bytes:
+        return self.code[start - self.address : end - self.address]
+
+    def _target_of(self, code: bytes, address: int) -> str:
+        """Return ` <NAME>` for a branch to a place that has a name."""
+        target = next((each.target for each in lift(self.isa, code, address)), None)
+        name = self.name_at and isinstance(target, int) and self.name_at(target)
+        return f" <{name}>" if name else ""
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from markpatch.model import Change, Listing, Marker, Operand, Site
+from markpatch.model import Change, Edit, Listing, Marker, NamedPatch, Operand, Outcome, Site
 
 if TYPE_CHECKING:
     from markpatch.api.list_functions import FunctionListing, ListedFunction
@@ -25,6 +25,36 @@ def diff_document(changes: Iterable[Change]) -> Document:
 def functions_document(listing: "FunctionListing") -> Document:
     """Return what `markpatch list -f --json` prints."""
     return {"schema": SCHEMA, "functions": [_function(function) for function in listing.functions]}
+
+
+def patch_document(outcome: Outcome, dry_run: bool = False) -> Document:
+    """Return what `markpatch patch --json` or `markpatch revert --json` prints, given what the verb has returned."""
+    patch = outcome.patch or NamedPatch("", ())
+    return {
+        "schema": SCHEMA,
+        "name": patch.name,
+        "places": list(patch.places),
+        "dry_run": dry_run,
+        "processes": list(outcome.processes),
+        "edits": [_edit(edit) for edit in outcome.edits],
+        "notices": list(outcome.notices),
+    }
+
+
+def _edit(edit: Edit) -> Document:
+    before, after = (
+        [{"address": address, "bytes": code.hex(), "text": text} for address, code, text in instructions]
+        for instructions in (edit.old_instructions, edit.new_instructions)
+    )
+    return {
+        "subject": edit.subject,
+        "address": edit.address,
+        "offset": None if edit.offset < 0 else edit.offset,
+        "old": edit.old.hex(),
+        "new": edit.new.hex(),
+        "before": before,
+        "after": after,
+    }
 
 
 def _function(function: "ListedFunction") -> Document:

@@ -9,8 +9,8 @@ from markpatch.api.common.process_switches import remove_ended_traces
 from markpatch.classes import NamedTuple
 from markpatch.elf.patch_records import patch_records
 from markpatch.errors import BadFileError, MarkpatchError, RefusedError
-from markpatch.model import Outcome
-from markpatch.patching.named_patch import PatchRequest
+from markpatch.model import NamedPatch, Outcome
+from markpatch.patching.named_patch import PatchRequest, summary_of
 from markpatch.targets.file.reverting import no_such_patch
 from markpatch.targets.process.live_patches.module_choice import matching_modules
 from markpatch.targets.process.live_patches.records import LivePart, read_parts
@@ -57,7 +57,9 @@ def patch_processes(request: PatchRequest, options: LiveOptions) -> Outcome:
     def job(target: ProcessTarget, only_checks: bool) -> Outcome:
         parts, committed = patch_process(target, request, options.module, options.waits, only_checks)
         notices = [notice for part in parts for notice in part.notices]
-        return Outcome((), tuple(committed.edits), (*notices, *committed.notices))
+        return Outcome(
+            (), tuple(committed.edits), (*notices, *committed.notices), patch=summary_of(request.name, parts)
+        )
 
     undo = functools.partial(_revert, request.name, options._replace(module=None))
     return _FamilyChange(options, job, undo).run()
@@ -79,7 +81,8 @@ def _revert(name: str, options: LiveOptions, target: ProcessTarget, only_checks:
     if not any(part.module in allowed for part in parts):
         raise AbsentError(f"{target.name}: its patch '{name}' is in no module that matches '{options.module}'")
     switch, notices = plan_revert(target, parts, options.waits)
-    outcome = Outcome((), tuple(switch.edits()), tuple(notices))
+    summary = NamedPatch(name, tuple(place for part in parts for place in part.record.places))
+    outcome = Outcome((), tuple(switch.edits()), tuple(notices), patch=summary)
 
     def take_out() -> None:
         switch.commit()
@@ -130,7 +133,8 @@ class _FamilyChange:
         notices = [notice for outcome in self._done.values() for notice in outcome.notices]
         notices += (f"left as it is: {error.lines()[0]}" for error in self._passed_over)
         edits = tuple(edit for outcome in self._done.values() for edit in outcome.edits)
-        return Outcome((), edits, tuple(dict.fromkeys(notices)), processes=tuple(self._done))
+        patch = next((outcome.patch for outcome in self._done.values()), None)
+        return Outcome((), edits, tuple(dict.fromkeys(notices)), processes=tuple(self._done), patch=patch)
 
     def _members(self) -> list[int]:
         pids = self._options.pids

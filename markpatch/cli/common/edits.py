@@ -8,6 +8,7 @@ from markpatch.cli.common.terminal import styled
 from markpatch.model import Edit
 
 _MOST_BYTES = 16
+_STYLES = {"-": "red", "+": "green"}
 
 
 def add_destination(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -24,15 +25,34 @@ def destination(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def print_edits(edits: Iterable[Edit]) -> None:
-    """Show the bytes of each edit before and after, with their meaning."""
+    """Show the bytes of each edit before and after, with their meaning, on one line each."""
     for edit in edits:
-        places = [
-            f"{name} {at:#x}"
-            for name, at in (("address", edit.address), ("offset", edit.offset))
-            if at is not None and at >= 0
-        ]
-        print(styled(edit.subject, "bold"), f"({', '.join(places)})")
-        for sign, data, text, style in (("-", edit.old, edit.before, "red"), ("+", edit.new, edit.after, "green")):
-            shown = data.hex(" ") if len(data) <= _MOST_BYTES else f"({len(data)} bytes)"
-            if data:
-                print(styled(f"  {sign} {shown:<23}  {text}", style))
+        _print_heading(edit)
+        _print_whole("-", edit.old, edit.before)
+        _print_whole("+", edit.new, edit.after)
+
+
+def print_plan(edits: Iterable[Edit]) -> None:
+    """Show each edit before and after. Code is disassembled, with one instruction on each line."""
+    for edit in edits:
+        _print_heading(edit)
+        for sign, instructions in (("-", edit.old_instructions), ("+", edit.new_instructions)):
+            for address, code, text in instructions:
+                print(styled(f"  {sign} {address:>8x}  {code.hex(' '):<21} {text}", _STYLES[sign]))
+            if not instructions:
+                _print_whole(sign, *((edit.old, edit.before) if sign == "-" else (edit.new, edit.after)))
+
+
+def _print_heading(edit: Edit) -> None:
+    places = [
+        f"{name} {at:#x}"
+        for name, at in (("address", edit.address), ("offset", edit.offset))
+        if at is not None and at >= 0
+    ]
+    print(styled(edit.subject, "bold"), *[f"({', '.join(places)})"] * bool(places))
+
+
+def _print_whole(sign: str, data: bytes, text: str) -> None:
+    shown = data.hex(" ") if len(data) <= _MOST_BYTES else f"({len(data)} bytes)"
+    if data:
+        print(styled(f"  {sign} {shown:<23}  {text}".rstrip(), _STYLES[sign]))

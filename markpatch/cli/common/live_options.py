@@ -1,15 +1,16 @@
-"""The arguments that say what `patch` and `revert` act on: a file, or running processes."""
+"""The arguments that say what `patch` and `revert` act on: a file, or running processes. And their report."""
 
 import argparse
 from typing import Any
 
-from markpatch.cli.common.edits import add_destination
+import markpatch
+from markpatch.cli.common.edits import add_destination, print_plan
 from markpatch.cli.common.options import add_children, add_despite_seccomp, add_pid, only_one
+from markpatch.cli.common.terminal import print_json, say, say_all
 from markpatch.errors import MarkpatchError
 
-TARGET_USAGE = (
-    "(FILE (-o OUT | --in-place | --dry-run) | --pid PID... [--children] [--module GLOB] [--no-wait] [--dry-run])"
-)
+TARGET_USAGE = """TARGET  FILE (-o OUT | --in-place | --dry-run)
+        --pid PID... [--children] [--module GLOB] [--no-wait] [--dry-run]"""
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +34,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
         help="with --pid: do not wait for threads to leave the functions that change, such as an event loop",
     )
     add_despite_seccomp(parser)
+    parser.add_argument("--json", action="store_true", help="print the patch and its edits as JSON")
 
 
 def live_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -57,8 +59,19 @@ def live_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     return {}
 
 
-def target_name(arguments: argparse.Namespace, processes: tuple[int, ...]) -> str:
+def report_patch(arguments: argparse.Namespace, outcome: markpatch.Outcome, summary: str) -> None:
+    """Print what `patch` or `revert` has done: as JSON, as the plan of a dry run, or else in a few words."""
+    if arguments.json:
+        print_json(markpatch.patch_document(outcome, arguments.dry_run))
+    elif arguments.dry_run and outcome.edits:
+        print_plan(outcome.edits)
+    else:
+        say(f"{_target_name(arguments, outcome)}: {summary}")
+    say_all(outcome.notices)
+
+
+def _target_name(arguments: argparse.Namespace, outcome: markpatch.Outcome) -> str:
     """Name what has been changed, for the summary."""
-    if not processes:
-        return str(arguments.output or arguments.file)
+    if not (processes := outcome.processes):
+        return str((outcome.edits and arguments.output) or arguments.file)
     return f"process{'es' * (len(processes) > 1)} {', '.join(map(str, processes))}"

@@ -1,6 +1,7 @@
 """Writes fixes that have been laid out: their relocated bytes, their pointers, their unwind rules and their names."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 from markpatch.arch.cfi import FrameRules, advance, same_value, uleb
 from markpatch.arch.interface import AddedRow
@@ -29,6 +30,7 @@ from markpatch.patching.fixes.reading import Fixes
 from markpatch.patching.fixes.references import LinkerStub, References
 from markpatch.patching.fixes.sections import FRAMES, MOST_BYTES, FixObject
 from markpatch.patching.fixes.space import LinkSpace
+from markpatch.patching.steps import AddedCode, Disassembly
 
 LAST_CONSTRUCTOR, FIRST_DESTRUCTOR = "the file's last constructor", "the file's first destructor"
 _PAGE = 4096
@@ -64,6 +66,7 @@ class PlacedFixes:
         self._bias = space.load_bias(elf)
         self._got = space.data_address & -_PAGE  # Some code counts to its GOT entries from the start of a page.
         self._open: dict[str, int] = {}
+        self.shown: list[AddedCode] = []  # each function, for the user to see; `finish` gives these
         # After `finish`: the code that stops the constructors and destructors from being called, by its address.
         self.off_switches: dict[int, bytes] = {}
 
@@ -111,10 +114,11 @@ class PlacedFixes:
             self._write_word(word)
         for owner in plan.objects:
             self._add_unwind_rules(owner, contents)
-            self._add_symbols(owner)
+            self._add_symbols(owner, contents)
         for stub in plan.references.stubs:
             space.add_frame(self._frame_of(stub))
             space.add_symbol(stub.piece.name, stub.piece.address | stub.mode_bit, stub.piece.size)
+            self._show(stub.piece.name, stub.piece.address | stub.mode_bit, bytes(contents[stub.piece]))
 
     def _pointer(self, place: FinalPlace) -> int:
         """Return the link-time address of a place, with any mode bit."""
@@ -226,11 +230,19 @@ class PlacedFixes:
             placed.append(entry._replace(address=entry.address + shift, common=common, frame=frame))
         self.space.add_compiled_frames(placed)
 
-    def _add_symbols(self, owner: FixObject) -> None:
+    def _add_symbols(self, owner: FixObject, contents: Mapping[LinkPiece, bytearray]) -> None:
         for symbol in owner.defined:
             place = owner.place_of(symbol) if symbol.type == STT_FUNC and symbol.name else None
             if place and place.piece.is_code and place.offset < place.piece.size:
                 self.space.add_symbol(symbol.name, self._pointer(place), min(symbol.size, place.piece.size))
+                start = self._elf.code_address(place.offset)
+                shift = owner.elf.sections[symbol.section].address - place.piece.address
+                code = bytes(contents[place.piece][start : start + symbol.size])
+                self._show(symbol.name, self._pointer(place), code, functools.partial(_is_data, owner, shift))
+
+    def _show(self, name: str, pointer: int, code: bytes, is_data: Callable[[int], bool] | None = None) -> None:
+        isa, address = self._architecture.isa_of_pointer(pointer).name, self._elf.code_address(pointer)
+        self.shown.append(AddedCode(name, address, code, Disassembly(isa, code, address, is_data), address))
 
     def _frame_of(self, stub: LinkerStub) -> FrameRules:
         """Return the unwind rules of one of the linker's own functions."""
@@ -247,3 +259,8 @@ class PlacedFixes:
                     saved = bytes([_OFFSET | columns.return_address, glue.link_register_at // size])
                     rules += saved if depth else same_value(columns.return_address)
         return FrameRules(stub.piece.address, stub.piece.address + stub.piece.size, rules, columns.return_address)
+
+
+def _is_data(owner: FixObject, shift: int, address: int) -> bool:
+    """Return whether a fix has a constant at an address of its code. `shift` leads to its object file's addresses."""
+    return owner.elf.symbols.mapping_at(address + shift) == "d"

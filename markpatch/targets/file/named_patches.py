@@ -7,6 +7,7 @@ from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import ElfFile
 from markpatch.elf.patch_records import PatchRecord, PatchWrite, RecordNote, patch_records
 from markpatch.model import Edit
+from markpatch.patching.branch_names import function_name_at
 from markpatch.patching.earlier_patches import next_number
 from markpatch.patching.fixes.space import ImportFinder, LinkNeeds, LinkSpace
 from markpatch.patching.named_patch import BuiltPatch, PatchTarget
@@ -81,11 +82,11 @@ class FilePatches(PatchTarget):
 
 def _undoing_edits(elf: ElfFile, records: Iterable[PatchRecord]) -> list[Edit]:
     """Return the edits that put back the bytes which some patches have changed."""
-    edits = []
+    edits, name_at = [], functools.partial(function_name_at, elf)
     for record in records:
         for address, old, new, _ in record.writes:
             isa = elf.isa_at(address) if elf.is_code(address) else None
-            before, after = (Disassembly(isa, data, address) if isa else "" for data in (new, old))
+            before, after = (Disassembly(isa, data, address, name_at=name_at) if isa else "" for data in (new, old))
             edits.append(Edit(record.name, address, elf.offset_of(address, len(new)), new, old, before, after))
     return edits
 

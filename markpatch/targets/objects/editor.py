@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from markpatch.analysis.object_text import instruction_text, stored_text
+from markpatch.analysis.object_text import StoredCode
 from markpatch.elf.headers import SHF_GROUP
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.elf.patch_records import PatchWrite, SavedRelocation
@@ -115,8 +115,8 @@ class ObjectEditor:
         self._note_group(index, step.address)
         new = bytes(data[start : start + size])
         texts = (
-            instruction_text(elf, isa, step.address, size),
-            stored_text(elf, isa, new, step.address, start, relocations),
+            StoredCode.at(elf, isa, step.address, size),
+            StoredCode(elf, isa, new, step.address, start, relocations),
         )
         yield Edit(step.subject, start, elf.offset_of(step.address), old, new, *texts)
 
@@ -148,5 +148,5 @@ class ObjectEditor:
     def _added(self, step: AddedCode) -> Edit:
         elf, index = self.elf, self._section_of(step.origin)
         offset, relocations = step.address - elf.sections[index].address, self._changes.relocations[index]
-        text = stored_text(elf, elf.isa_at(step.origin), step.code, step.address, offset, relocations)
+        text = StoredCode(elf, elf.isa_at(step.origin), step.code, step.address, offset, relocations)
         return Edit(step.subject, offset, -1, b"", step.code, "", text)

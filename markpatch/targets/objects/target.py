@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from markpatch.classes import replace
 from markpatch.elf.archives import THIN_ARCHIVE, is_archive, with_members
 from markpatch.elf.compression import compression_for, compression_of, signature_size, unpacked
 from markpatch.elf.file import map_file
@@ -142,4 +141,4 @@ class ObjectTarget(Target):
 
 def _in_whole_file(member: ObjectMember, edits: Sequence[Edit]) -> list[Edit]:
     """Return a member's edits with offsets in its archive. Added code has none, and keeps its -1."""
-    return [edit if edit.offset < 0 else replace(edit, offset=member.offset + edit.offset) for edit in edits]
+    return [edit if edit.offset < 0 else edit.at_offset(member.offset + edit.offset) for edit in edits]

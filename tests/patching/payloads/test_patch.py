@@ -200,7 +200,7 @@ def test_a_dry_run_shows_before_and_after(tmp_path):
     before, call = shop.path.read_bytes(), shop.call_in("price")
     status, out, _ = cli("patch", shop.path, "--at", call, "--replace", "call count_visit", "--dry-run")
     assert (status, shop.path.read_bytes()) == (0, before)
-    assert [line.split() for line in out.splitlines()[1:]] == [
+    assert [[line.split()[0], *line.split()[2:]] for line in out.splitlines()[1:]] == [
         ["-", "e8", "00", "00", "00", "00", "call", "discount"],
         ["+", "e8", "00", "00", "00", "00", "call", "count_visit"],
     ]

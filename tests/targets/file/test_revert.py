@@ -5,6 +5,7 @@ import lzma
 import random
 
 import pytest
+from support.fixes import fix_object, output_of
 from support.schemas import validated
 from support.tools import ISAS, binutil, build, build_text, check, cli, markers, overwrite, run
 
@@ -301,3 +302,39 @@ def test_a_jump_of_markpatchs_own_is_not_replaced(tmp_path):
     markpatch.fence(program.path, before=["three"], in_place=True)
     status, _, err = cli("patch", program.path, "--at", "three", "--replace", "nop", "--in-place")
     assert (status, "markpatch has put it there" in err) == (2, True)
+
+
+CALLER = """#include <stdio.h>
+#include <unistd.h>
+int (*volatile through)(void) = getpagesize;
+__attribute__((noipa)) int own(void) { return 1; }
+int main(void) { printf("%d %d %d\\n", own(), getpagesize() == 5, through() == 5); }
+"""
+STARTING = """int puts(const char *);
+__attribute__((constructor)) static void start(void) { puts("start NAME"); }
+__attribute__((destructor)) static void end(void) { puts("end NAME"); }
+"""
+FIXES = {
+    "a": "int __wrap_getpagesize(void) { return 5; }",
+    "b": 'int atoi(const char *), __real_own(void); int __wrap_own(void) { return __real_own() + atoi("1"); }',
+}
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize("isa", ISAS)
+def test_nothing_of_a_reverted_fix_runs(isa, order, tmp_path):
+    """The second fix copies the table of relocations that the first has changed, and chains to its constructor."""
+    program = build_text(tmp_path, CALLER, "-O2", isa=isa)
+    original = program.read_bytes()
+    for name in order:
+        fix = fix_object(tmp_path, STARTING.replace("NAME", name) + FIXES[name], "-fno-builtin", name=name, isa=isa)
+        markpatch.patch(program, fixes=[fix], in_place=True)
+    assert "2 1 1" in output_of(program, isa=isa).splitlines()
+    assert markpatch.revert(order[0], program, in_place=True).notices == ()
+    left = order[1]
+    assert output_of(program, isa=isa) == f"start {left}\n{'1 1 1' if left == 'a' else '2 0 0'}\nend {left}\n"
+    check(binutil("strip", isa), program, "-o", tmp_path / "stripped")
+    markpatch.revert(left, tmp_path / "stripped", in_place=True)
+    assert output_of(tmp_path / "stripped", isa=isa) == "1 0 0\n"
+    markpatch.revert(left, program, in_place=True)
+    assert program.read_bytes() == original
