@@ -1,7 +1,7 @@
 """Puts named patches in a linked file, and takes them out."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import ElfFile
@@ -84,11 +84,26 @@ def _undoing_edits(elf: ElfFile, records: Iterable[PatchRecord]) -> list[Edit]:
     """Return the edits that put back the bytes which some patches have changed."""
     edits, name_at = [], functools.partial(function_name_at, elf)
     for record in records:
-        for address, old, new, _ in record.writes:
+        for address, old, new, _ in _with_copies(elf, record.writes):
             isa = elf.isa_at(address) if elf.is_code(address) else None
             before, after = (Disassembly(isa, data, address, name_at=name_at) if isa else "" for data in (new, old))
             edits.append(Edit(record.name, address, elf.offset_of(address, len(new)), new, old, before, after))
     return edits
+
+
+def _with_copies(elf: ElfFile, writes: Iterable[PatchWrite]) -> Iterator[PatchWrite]:
+    """Yield some writes. One that is a relocation comes again for its copy, if its table has grown and moved since."""
+    size = elf.pointer_size
+    for write in writes:
+        yield write
+        if len(write.new) in (2 * size, 3 * size) and write.old[:size] == write.new[:size]:
+            current = elf.relocations.at(int.from_bytes(write.new[:size], "little"))
+            if (
+                current
+                and current.entry != write.address
+                and elf.read_up_to(current.entry, len(write.new)) == write.new
+            ):
+                yield write._replace(address=current.entry)
 
 
 def _with_old_bytes(elf: ElfFile, stored: RecordNote) -> bytes:
