@@ -13,7 +13,7 @@ from markpatch.classes import NamedTuple
 from markpatch.dwarf.constants import At
 from markpatch.dwarf.debug_info import DebugInfo
 from markpatch.dwarf.entries import Entry
-from markpatch.dwarf.functions import is_by_gcc, original_of
+from markpatch.dwarf.functions import is_by_gcc, is_in_assembly, original_of
 from markpatch.dwarf.inlines import bare_name_of
 from markpatch.dwarf.libdw import DwarfDie, FunctionVisitor, libdw
 from markpatch.dwarf.lines import SourceLine, called_at, declared_at
@@ -47,7 +47,8 @@ class FunctionCopies:
 
     def has_definition(self, symbol: str) -> bool:
         """Return whether the source defines a function with a symbol, as it does not for a mere alias."""
-        return any((each.linkage_name or each.name) == symbol for _, each in self._search.definitions([symbol]))
+        found = (each for _, each in self._search.definitions([symbol]) if not is_in_assembly(each))
+        return any((each.linkage_name or each.name) == symbol for each in found)
 
     def of_function(self, function: Entry | None, symbols: Collection[str]) -> list[InlinedCopy]:
         """Return the inlined copies of a function, given its entry if it has one, and its global symbols."""
@@ -117,6 +118,19 @@ def says_inlined(function: Entry) -> bool | None:
     if not is_by_gcc(function) or function.unit.name == _LTO_UNIT:
         return None
     return original_of(function).number(At.INLINE) in _WAS_INLINED
+
+
+def merged_names(function: Entry) -> set[str]:
+    """Return the symbols of the functions in one's unit that gcc has merged into others with the same code.
+
+    Such a function is defined, and has neither code of its own nor copies.
+    """
+    if not is_by_gcc(function) or function.unit.name == _LTO_UNIT:
+        return set()
+    functions = function.unit.functions()
+    codeless = {each for each in functions if not each.has(At.INLINE) and not each.ranges()}
+    codeless -= {original_of(each) for each in functions if each not in codeless} if codeless else set()
+    return {each.linkage_name or each.name or "" for each in codeless}
 
 
 def _source_of(function: Entry) -> SourceLine | None:

@@ -61,6 +61,11 @@ def is_in_c(entry: Entry) -> bool:
     return (original_of(entry).unit.number(At.LANGUAGE) or entry.unit.number(At.LANGUAGE)) in C_LANGUAGES
 
 
+def is_in_assembly(entry: Entry) -> bool:
+    """Return whether an entry is from an assembler, which describes each label as a function."""
+    return entry.unit.number(At.LANGUAGE) == _ASSEMBLY
+
+
 def is_variadic(function: Entry) -> bool:
     """Return whether a function, or the type of one, takes `...`."""
     return any(child.tag == Tag.UNSPECIFIED_PARAMETERS for child in original_of(function).children())
@@ -68,7 +73,7 @@ def is_variadic(function: Entry) -> bool:
 
 def has_types(function: Entry) -> bool:
     """Return whether a function's entry says what it takes and returns. One from assembly or from -g1 does not."""
-    if function.unit.number(At.LANGUAGE) == _ASSEMBLY:
+    if is_in_assembly(function):
         return False
     if function.has(At.TYPE) or function.flag(At.PROTOTYPED) or _listed_parameters(original_of(function)):
         return True

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch.neutral import Trait, Transfer
 from markpatch.classes import NamedTuple
 from markpatch.elf.debug_files import function_symbols
 from markpatch.elf.objects import ObjectFile
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from markpatch.patching.copies.described import DescribedCopies
 
 _MOST_LISTED = 20
+_SAME_CODE = "which the compiler has merged with it because its code is the same"
 
 
 class Findings(NamedTuple):
@@ -92,8 +94,12 @@ class CopyChecker:
         own = own or next((each for each in aliases if each.name == function.name), aliases[0])
         folded = [each for each in by_symbols.other_names(own, aliases) if self._is_folded(own, each, described)]
         faults = [self._folded_text(each, described) for each in folded]
+        merged = described.merged_beside(own) if described else set()
+        faults += (f"also changes {_name_of(each)}, {_SAME_CODE}" for each in self._merged_into(function, merged))
         if not is_whole:
             return Findings(faults, False, None)
+        if described and (twin := self._twin_of(function, own, described)):
+            faults.append(f"misses the calls that go straight to {_shown(twin.name)}, {_SAME_CODE}")
         aliases = [each for each in aliases if each not in folded]
         clones = self._clones(own, aliases, described)
         missed = (each for each in clones if self._is_missed(each, function, clones, patched))
@@ -103,7 +109,7 @@ class CopyChecker:
             inlined = described.inlined(own, {base_symbol(plain_name(each)) for each in aliases if not each.is_local})
             if text := self._inlined_text(inlined, function):
                 faults.append(f"misses {text}")
-            elif was_inlined and not inlined and not clones:
+            elif was_inlined and not inlined and not clones and not self._has_equal(own, merged):
                 faults.append("misses calls that the compiler has inlined, and of which it has left no code")
         may_be_inlined = was_inlined is not False and not own.is_weak
         is_unused = not faults and may_be_inlined and self._is_linked and self._uses.is_unused(function)
@@ -127,6 +133,30 @@ class CopyChecker:
         if described and described.describes(other):
             return f"{text} because its code is the same"
         return f"{text}: it is an alias, or a function with the same code"
+
+    def _merged_into(self, function: Function, merged: set[str]) -> list[Function]:
+        """Return those of some merged functions of which only a jump to a function is left."""
+        callers = filter(None, self._uses.callers_of(function) or ()) if merged else ()
+        return [each for each in callers if each.name in merged and self._only_jump_of(each) == function.entry]
+
+    def _twin_of(self, function: Function, own: Symbol, described: DescribedCopies) -> Symbol | None:
+        """Return the function into which one was merged, if only a jump to that is left of it."""
+        target = self._only_jump_of(function)
+        twins = self._symbols.functions_starting_at(target) if target else []
+        return twins[0] if twins and own.name in described.merged_beside(twins[0]) else None
+
+    def _only_jump_of(self, function: Function) -> int | None:
+        """Return where a function jumps to, if that is all that it does."""
+        program = self._analysis.program
+        first = program.instruction(function.isa, function.entry)
+        if first and first.traits & Trait.LANDING_PAD:
+            first = program.instruction(function.isa, first.end)
+        is_jump = first is not None and first.transfer is Transfer.JUMP and first.condition is None
+        return first.target if first and is_jump and isinstance(first.target, int) else None
+
+    def _has_equal(self, own: Symbol, merged: set[str]) -> bool:
+        """Return whether a merged function has one's size. gcc makes a small one by inlining its twin."""
+        return any(symbol.size == own.size for name in merged for symbol in self._symbols.named(name))
 
     def _clones(self, own: Symbol, aliases: list[Symbol], described: DescribedCopies | None) -> list[Symbol]:
         """Return a function's clones, one for each address. They may be named after any of its aliases."""

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from markpatch.dwarf.debug_info import debug_info_of
 from markpatch.dwarf.entries import Entry
-from markpatch.dwarf.function_copies import FunctionCopies, InlinedCopy, is_same_function, says_inlined
-from markpatch.dwarf.functions import has_types, original_of
+from markpatch.dwarf.function_copies import FunctionCopies, InlinedCopy, is_same_function, merged_names, says_inlined
+from markpatch.dwarf.functions import has_types, is_in_assembly, original_of
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import Symbol
 from markpatch.names import base_symbol
@@ -39,8 +39,13 @@ class DescribedCopies:
         """Return whether a function was inlined in its own source file, even if no code is left of that."""
         if (entry := self._entry(function)) is None:
             return None
-        said = says_inlined(entry)
+        said = False if is_in_assembly(entry) else says_inlined(entry)
         return False if said is None and has_types(entry) and is_unoptimized(entry) else said
+
+    def merged_beside(self, function: Symbol) -> set[str]:
+        """Return the functions of one's source file that gcc has replaced with others that have the same code."""
+        entry = self._entry(function)
+        return merged_names(entry) if entry else set()
 
     def is_clone_of(self, clone: Symbol, function: Symbol) -> bool | None:
         """Return whether a clone comes from a function, and not from another of the same name."""
@@ -53,6 +58,8 @@ class DescribedCopies:
 
     def are_two_functions(self, first: Symbol, second: Symbol) -> bool | None:
         """Return whether the source defines both of two functions that have one address. An alias has no definition."""
+        if (entry := self._entry(first)) and is_in_assembly(entry):
+            return False
         defined = [self._copies.has_definition(base_symbol(plain_name(each))) for each in (first, second)]
         if all(defined):
             return True

@@ -230,6 +230,20 @@ def test_functions_that_were_folded_together(folder, debug, tmp_path):
         assert notices(program, Insert("alone", "nop"), Insert("other_name", "nop")) == ""
 
 
+def test_global_functions_that_gcc_has_merged(tmp_path):
+    text = """#define LOG(n) printf("%d %d %d", n, n * n, n + 1), puts("a"), printf("%d", n * 7), fflush(0)
+    int left(int x) { return LOG(x), LOG(x + 1), LOG(x + 2), LOG(x + 3), LOG(x + 4); }
+    int right(int x) { return LOG(x), LOG(x + 1), LOG(x + 2), LOG(x + 3), LOG(x + 4); }
+    int small(int x) { return x * 3; }
+    int tiny(int x) { return x * 3; }
+    int (*volatile pointers[])(int) = {small, tiny};
+    int main(int c, char **v) { return left(c) + right(!v); }"""
+    program = build_text(tmp_path, HEAD + text, "-O2", "-g")
+    assert "the patch also changes right, which the compiler has merged" in refusal(program, Insert("left", "nop"))
+    assert "the patch misses the calls that go straight to left" in refusal(program, Insert("right", "nop"))
+    assert notices(program, Insert("small", "nop"), Insert("tiny", "nop")) == ""
+
+
 def test_assembly_goes_to_one_copy_of_a_line(tmp_path):
     program, patch = build_text(tmp_path, INLINED, "-O2", "-g"), Insert("program.c:5", "mov edi, 10")
     assert re.search(r"copied the line: (0x\w+ in (limit|parse|serve)(, |\n)){3}", refusal(program, patch))
