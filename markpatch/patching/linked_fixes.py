@@ -120,10 +120,9 @@ class LinkedFixes:
     def finish(self, applied: AppliedPlan) -> list[Step]:
         """Finish the link, and return the steps other than the plan's. Raises RefusedError or CannotEncodeError."""
         self.wrappers = self._wrappers.finish(self._placed, applied.resumes)
-        if self._calls:
-            self._calls.write(self._placed, self._placed.extra_data, applied.resumes)
+        shown = self._calls.write(self._placed, self._placed.extra_data, applied.resumes) if self._calls else []
         self._placed.finish({REAL_PREFIX + each.name: each.original for each in self.wrappers})
-        return [*self._wrappers.steps(self._placed, self._image), *self._placed.shown]
+        return [*self._wrappers.steps(self._placed, self._image), *shown, *self._placed.shown]
 
 
 def _signature_checker(elf: ElfFile, fixes: Fixes, defines: Mapping[str, str | int]) -> SignatureChecker | None:

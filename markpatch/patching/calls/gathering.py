@@ -25,6 +25,7 @@ from markpatch.patching.payloads.rewrites import Rewrites
 from markpatch.patching.places import name_in, place_text
 from markpatch.patching.probes.dispatcher import ErrnoPlace, find_errno
 from markpatch.patching.signatures.checker import described_function
+from markpatch.patching.steps import Step
 from markpatch.probes.fields import Field, FieldType, TypeKind
 from markpatch.probes.probe import UnpatchableError
 
@@ -121,36 +122,46 @@ class Calls:
         address, isa = instruction.address, instruction.isa
         if why := self._finder.locator.obstacle(address, isa):
             raise CannotPatchError(why)
-        jump = CallJump(address, isa, symbol, arguments_at(point, STUBS[isa], call, prototype))
+        jump = CallJump(address, isa, symbol, arguments_at(point, STUBS[isa], call, prototype), patch.call.strip())
         patch_point = PatchPoint(address, isa=isa, skipped_by=point.loops)
         self._rewrites.insert(Insertion(patch_point, jump, Group(address), place_text(patch.place)), instruction)
         self._jumps.append(jump)
 
     def prepare(self, linker: FixLinker) -> int:
         """Ask the linker for what the calls need. Returns the most bytes of code that they add. Raises RefusedError."""
-        self._errno = find_errno(self._elf)
-        if not self._errno.function and not self._errno.offset:
-            with contextlib.suppress(RefusedError):  # Then the file has no C library, and no errno to keep.
-                linker.need_import(_ERRNO_FUNCTION)
-                self._errno = None
-        sources = (argument.source for jump in self._jumps for argument in jump.arguments)
-        if self._errno == ErrnoPlace() and any(
-            isinstance(it, Field) and it.type.kind is TypeKind.ERRNO for it in sources
-        ):
-            raise RefusedError(f"{self._elf.path}: cannot pass errno: the file has no symbol by which to find it")
+        self._errno = self._find_errno(linker)
+        if self._errno == ErrnoPlace():
+            sources = (argument.source for jump in self._jumps for argument in jump.arguments)
+            why = "neither the file nor a library that is found for it has a symbol for errno"
+            if any(isinstance(source, Field) and source.type.kind is TypeKind.ERRNO for source in sources):
+                raise RefusedError(f"{self._elf.path}: cannot pass errno: {why}")
+            self.notices.append(f"{self._elf.path}: --call does not keep errno: {why}")
         self._writer = CallWriter(self._elf, self._jumps)
         return self._writer.code_size
+
+    def _find_errno(self, linker: FixLinker) -> ErrnoPlace | None:
+        """Return the file's own way to errno, which may be none, or None if the linker provides one."""
+        own = find_errno(self._elf)
+        if own.function or own.offset or (self._elf.is_main_program and not self._elf.needed):
+            return own
+        with contextlib.suppress(RefusedError):
+            linker.need_import(_ERRNO_FUNCTION)
+            return None
+        return own
 
     def reserve(self, placed: PlacedFixes) -> Mapping[Payload, int]:
         """Return the address of the stub that each payload is to jump to."""
         self._writer.reserve(placed.space)
         return self._writer.stubs
 
-    def write(self, placed: PlacedFixes, state: int, resumes: Mapping[Payload, int]) -> None:
-        """Add the calls' code, once the trampolines are written. `state` is the address of their writable bytes."""
+    def write(self, placed: PlacedFixes, state: int, resumes: Mapping[Payload, int]) -> list[Step]:
+        """Add the calls' code once the trampolines are written, and return the steps that show it.
+
+        `state` is the address of their writable bytes.
+        """
         errno = ErrnoPlace(slot=placed.import_slot(_ERRNO_FUNCTION)) if self._errno is None else self._errno
         functions = {jump.function: placed.pointer_to(jump.function) for jump in self._jumps}
-        self._writer.write(placed.space, state, errno, functions, resumes)
+        return self._writer.write(placed.space, state, errno, functions, resumes)
 
 
 def _listed(names: Sequence[str]) -> str:

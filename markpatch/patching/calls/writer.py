@@ -9,12 +9,14 @@ from markpatch.elf.file import ElfFile
 from markpatch.layouts.call_plan import CallPlanStruct, ParameterStruct
 from markpatch.layouts.dispatcher import NO_REGISTER, OPERAND_MEMORY, OPERAND_RELATIVE
 from markpatch.model import IsaName
+from markpatch.names import printable
 from markpatch.native.blocks import CALL_DISPATCHER, block_for
 from markpatch.patching.calls.arguments import PassedArgument
 from markpatch.patching.calls.syntax import TextLiteral
 from markpatch.patching.insertions import Payload
 from markpatch.patching.probes.dispatcher import ErrnoPlace, FileFacts, block_functions, copy_block
 from markpatch.patching.probes.site_descriptors import SiteWriter
+from markpatch.patching.steps import AddedCode, Disassembly, Step
 from markpatch.patching.target import ScratchRegion
 from markpatch.probes.fields import Field, FieldType, TypeKind
 from markpatch.probes.keys import ProbeKey
@@ -31,8 +33,11 @@ class CallJump(Payload):
     reads_stack = True
     fits_in_it_block = False
 
-    def __init__(self, address: int, isa: IsaName, function: str, arguments: Sequence[PassedArgument]) -> None:
-        """`function` is the symbol of the fix's function."""
+    def __init__(
+        self, address: int, isa: IsaName, function: str, arguments: Sequence[PassedArgument], text: str
+    ) -> None:
+        """`function` is the symbol of the fix's function, and `text` the call as the user wrote it."""
+        self.text = text
         self.address, self.isa, self.function, self.arguments = address, isa, function, arguments
         fields = tuple(argument.source for argument in arguments if isinstance(argument.source, Field))
         self.reads_link = ProbePoint(address, isa, fields, "").reads_link_register
@@ -71,14 +76,15 @@ class CallWriter:
         errno: ErrnoPlace,
         functions: Mapping[str, int],
         resumes: Mapping[Payload, int],
-    ) -> None:
-        """Add all the code. Raises CannotEncodeError.
+    ) -> list[Step]:
+        """Add all the code, and return a step that shows each stub. Raises CannotEncodeError.
 
         `state` is the address of the dispatcher's writable bytes, `functions` has a pointer to each function that is
         called, and `resumes` says where each trampoline goes on.
         """
         base = copy_block(self._block, region, FileFacts(None, state, *errno))
         enter = block_functions(self._block, base)["enter"].start
+        shown: list[Step] = []
         for jump in self._jumps:
             template = STUBS[jump.isa].template(False, region.load_bias(self._elf))
             start = self.stubs[jump]
@@ -89,9 +95,12 @@ class CallWriter:
                 Referent.ENTER: [enter],
                 Referent.RESUME: [resumes[jump]],
             }
-            region.rewrite_code(start, template.code(starts, addresses))
+            region.rewrite_code(start, code := template.code(starts, addresses))
             region.add_frames(template.frames(starts, [jump.address]))
             region.add_symbol(f"markpatch_call_{jump.function}", start | template.mode_bit, template.size)
+            subject = f"{printable(jump.text)} (added code)"
+            shown.append(AddedCode(subject, start, code, Disassembly(jump.isa, code, start), jump.address))
+        return shown
 
     def _add_descriptor(self, region: ScratchRegion, jump: CallJump, function: int) -> int:
         """Add a point's struct call_plan and its struct site. Returns the address of the latter."""

@@ -112,12 +112,12 @@ class CopyChecker:
             elif was_inlined and not inlined and not clones and not self._has_equal(own, merged):
                 faults.append("misses calls that the compiler has inlined, and of which it has left no code")
         may_be_inlined = was_inlined is not False and not own.is_weak
-        is_unused = not faults and may_be_inlined and self._is_linked and self._uses.is_unused(function)
+        is_unused = not faults and may_be_inlined and self._has_all_uses(own) and self._uses.is_unused(function)
         return Findings(faults, is_unused, self._doubt(own, described) if may_be_inlined else None)
 
-    @property
-    def _is_linked(self) -> bool:
-        return not isinstance(self._elf, ObjectFile)
+    def _has_all_uses(self, function: Symbol) -> bool:
+        """Return whether no other file can use a function."""
+        return not isinstance(self._elf, ObjectFile) and not self._elf.dynamic_symbols.named(plain_name(function))
 
     def _doubt(self, function: Symbol, described: DescribedCopies | None) -> str | None:
         if self._why_unread:

@@ -13,7 +13,7 @@ from markpatch.patching.fixes.space import ImportedSymbol, ImportFinder
 
 # What a compiler links with by default or by a well-known flag. Before glibc 2.34, the last four held much of libc.
 _STANDARD_LIBRARIES = (
-    *("libm.so.6", "libgcc_s.so.1", "libstdc++.so.6", "libatomic.so.1"),
+    *("libc.so.6", "libm.so.6", "libgcc_s.so.1", "libstdc++.so.6", "libatomic.so.1"),
     *("libpthread.so.0", "libdl.so.2", "librt.so.1", "libutil.so.1"),
 )
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from support.fixes import fix_object, fixed, output_of
 from support.service import Service, build_service
-from support.tools import FIXTURES, ISAS, build, build_text, cli, exhaustive, exhaustive_if
+from support.tools import FIXTURES, ISAS, build, build_text, cli, exhaustive, exhaustive_if, run
 
 import markpatch
 from markpatch import Call, Insert, RefusedError
@@ -126,6 +126,49 @@ def test_a_parameter_is_right_or_refused_at_every_instruction(isa, cc, tmp_path)
 def test_calls_and_assembly_run_in_the_order_given(orders, tmp_path):
     patches = Call("first", "number($edi)"), Insert("first", "add edi, 4"), Call("first", "number($edi)")
     assert printed(orders, notes(tmp_path), *patches)[1:4] == ["number 1", "number 5", "sum 1100"]
+
+
+def test_a_call_runs_in_the_original_of_a_wrapped_function(orders, tmp_path):
+    wrapper = fix_object(tmp_path, "int __real_first(int); int __wrap_first(int n) { return __real_first(n + 4); }")
+    patched = fixed(orders, wrapper, notes(tmp_path), patches=[Call("first", "number(count)")])
+    assert output_of(patched).splitlines()[1:3] == ["number 5", "sum 1100"]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_in_a_library_that_does_not_use_errno(isa, tmp_path):
+    """The program has its own copy of the library's variable."""
+    text = "int level = 1; int scale(int n) { return n * level; }"
+    library = build_text(tmp_path, text, "-O2", "-g", "-shared", "-fPIC", name="libscale.so", isa=isa)
+    text = """#include <errno.h>
+    #include <stdio.h>
+    extern int level, scale(int);
+    int main(void) { level = 6, errno = 5; int result = scale(2); printf("%d %d\\n", result, errno); }"""
+    program = build_text(tmp_path, text, "-O2", "-fno-pie", "-no-pie", "-Wl,--no-as-needed", str(library), isa=isa)
+    text = """#include <stdio.h>
+    #include <unistd.h>
+    void see(int n, int level, int error) { printf("%d %d %d %d\\n", n, level, error, close(-1)); }"""
+    fix, call = fix_object(tmp_path, text, isa=isa), Call("scale", "see(n, level, errno)")
+    outcome = markpatch.patch(library, [call], fixes=[fix], in_place=True)
+    assert output_of(program, isa=isa) == "2 6 5 -1\n12 5\n"
+    assert "see(n, level, errno) (added code)" in [edit.subject for edit in outcome.edits]
+
+
+@pytest.mark.parametrize("flags", [["-mbranch-protection=standard"], exhaustive([])])
+def test_with_landing_pads_and_signed_returns(flags, tmp_path):
+    text = """int total;
+    __attribute__((noipa)) int inner(int n) { return n; }
+    __attribute__((noipa)) int outer(int n) { return inner(n) + 1; }
+    int (*volatile pointer)(int) = outer;
+    void _start(void) {
+        pointer(4);
+        register long status __asm__("x0") = total, number __asm__("x8") = 93;
+        __asm__ volatile("svc 0" :: "r"(status), "r"(number));
+    }"""
+    options = "-O2", "-g", "-mbranch-protection=standard", "-nostdlib", "-static"
+    program = build_text(tmp_path, text, *options, isa="aarch64")
+    fix = fix_object(tmp_path, "extern int total; void add(int n) { total += n; }", *flags, isa="aarch64")
+    patches = Call("outer", "add(n)"), Call("outer+12", "add(1)"), Call("inner", "add(10)")
+    assert run(fixed(program, fix, patches=patches), isa="aarch64").returncode == 15
 
 
 def test_a_loop_to_the_entry_is_no_new_call(tmp_path):
