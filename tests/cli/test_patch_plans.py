@@ -25,7 +25,7 @@ def blocks_of(plan):
 
 @pytest.mark.parametrize("isa", ISAS)
 def test_a_dry_run_has_the_functions_of_a_fix_and_writes_nothing(isa, tmp_path):
-    program, fix = build_text(tmp_path, TEXT, "-O2", isa=isa), fix_object(tmp_path, FIX, isa=isa)
+    program, fix = build_text(tmp_path, TEXT, "-O2", "-g", isa=isa), fix_object(tmp_path, FIX, isa=isa)
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
     status, out, err = cli("patch", program, "--with", fix, "--dry-run")
     assert (status, err, {path: path.read_bytes() for path in tmp_path.iterdir()} == files) == (0, "", True)
@@ -37,7 +37,7 @@ def test_a_dry_run_has_the_functions_of_a_fix_and_writes_nothing(isa, tmp_path):
 
 
 def test_the_plan_of_a_revert_is_the_other_way_round(tmp_path):
-    program = build_text(tmp_path, TEXT, "-O2")
+    program = build_text(tmp_path, TEXT, "-O2", "-g")
     words = "patch", program, "--name", "new", "--at", "work", "--insert", "inc edi", "--at", "limit", "--bytes", "04"
     planned = validated("patch", cli(*words, "--dry-run", "--json").out)
     assert (planned["name"], planned["places"], planned["dry_run"]) == ("new", ["work", "limit"], True)
@@ -55,6 +55,6 @@ def test_the_plan_of_a_revert_is_the_other_way_round(tmp_path):
 
 
 def test_the_summary_gives_the_name(tmp_path):
-    program, fix = build_text(tmp_path, TEXT, "-O2"), fix_object(tmp_path, FIX)
+    program, fix = build_text(tmp_path, TEXT, "-O2", "-g"), fix_object(tmp_path, FIX)
     assert cli("patch", program, "--with", fix, "--in-place").err.endswith(": patched in 1 place, as 'fix'\n")
     assert cli("revert", "fix", program, "--in-place").err.endswith(": reverted 'fix'\n")
