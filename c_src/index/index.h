@@ -189,6 +189,10 @@ INDEX_PUBLIC int64_t index_targets(struct index *index, unsigned isa, uint64_t e
 INDEX_PUBLIC int64_t index_outline(struct index *index, unsigned isa, const struct outline_terms *terms,
                                    const struct address_range *parts, size_t count);
 
+/* Outline some functions that have one part each. The answer is their outlines, and `ends` gets where each ends. */
+INDEX_PUBLIC int64_t index_outline_each(struct index *index, unsigned isa, const struct outline_terms *terms,
+                                        const struct address_range *functions, size_t count, uint64_t *ends);
+
 /* Give the end of everything that may be a direct branch to a target, which `index_targets` must have given and not
  * pinned. An end may be given twice. */
 INDEX_PUBLIC int64_t index_branches_to(struct index *index, unsigned isa, uint64_t target);

@@ -280,15 +280,33 @@ static bool give_outline(struct outline *outline, size_t given_count)
     return is_whole;
 }
 
-int64_t index_outline(struct index *index, unsigned isa, const struct outline_terms *terms,
-                      const struct address_range *parts, size_t count)
+/* Add a function's outline to the answer, or nothing if it has none. */
+static void add_outline(struct index *index, unsigned isa, const struct outline_terms *terms,
+                        const struct address_range *parts, size_t count)
 {
-    if (index->has_failed || !decoder_of(index, isa) || !count || count > MOST_PARTS)
-        return finish_answer(index);
+    size_t start = index->output_used;
     struct outline outline = {.index = index, .isa = isa, .terms = terms, .main = parts[0]};
     memcpy(outline.parts, parts, count * sizeof *parts);
     outline.function = (struct function){.entry = parts[0].start, .parts = outline.parts, .part_count = count};
     if (!give_outline(&outline, count))
-        index->output_used = 0;
+        index->output_used = start;
+}
+
+int64_t index_outline(struct index *index, unsigned isa, const struct outline_terms *terms,
+                      const struct address_range *parts, size_t count)
+{
+    if (!index->has_failed && decoder_of(index, isa) && count && count <= MOST_PARTS)
+        add_outline(index, isa, terms, parts, count);
+    return finish_answer(index);
+}
+
+int64_t index_outline_each(struct index *index, unsigned isa, const struct outline_terms *terms,
+                           const struct address_range *functions, size_t count, uint64_t *ends)
+{
+    for (size_t at = 0; at < count; at++) {
+        if (!index->has_failed && decoder_of(index, isa))
+            add_outline(index, isa, terms, &functions[at], 1);
+        ends[at] = index->output_used;
+    }
     return finish_answer(index);
 }

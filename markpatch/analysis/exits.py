@@ -182,9 +182,13 @@ class _ExitFinder:
         frame = program.frame_at(start) if start < entry and not elf.symbols.function_at(start) else None
         if frame is None or frame.entry != address:
             return None
-        span, first = range(frame.start, frame.end), program.instruction(self._function.isa, frame.start)
-        jumps = IndirectJumps(self._analysis, self._function, self._has_frame)
-        return (frame.start, frame.end) if (first and self._has_frame(first)) or jumps.has_case_in(span) else None
+        part, span = (frame.start, frame.end), range(frame.start, frame.end)
+        if (first := program.instruction(self._function.isa, frame.start)) and self._has_frame(first):
+            return part
+        direct = (jump for jump in listings[0].select(Role.JUMP_OUT) if isinstance(jump.target, int))
+        if any(jump.target in span and self._part_entered_by(jump) for jump in direct):  # So tables do not matter.
+            return part
+        return part if IndirectJumps(self._analysis, self._function, self._has_frame).has_case_in(span) else None
 
     def _as_exit(self, branch: Instruction, listing: CodeListing, position: int) -> Instruction | None:
         """Return the jump at a position in a listing as an exit, if it may leave the function."""

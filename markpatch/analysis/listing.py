@@ -311,6 +311,11 @@ class CodeListing(Sequence[Instruction]):
         return jumps
 
 
+def without_values(rows: bytes) -> bytes:
+    """Return what the index's answer says of some instructions, other than the addresses that they name."""
+    return array.array("Q", rows)[1::2].tobytes()  # A row is two words, of which the first is the value.
+
+
 def filler_bytes(listing: CodeListing) -> Iterator[int]:
     """Yield the address of each byte that only fills the space before a jump's target, and has misled the listing.
 

@@ -6,9 +6,10 @@ functions are ordinary. For the others, `exits.py` finds the exits, and the plan
 
 import functools
 import struct
+from collections.abc import Sequence
 
 from markpatch.analysis.exits import MARKER_THUNKS
-from markpatch.analysis.listing import CodeListing
+from markpatch.analysis.listing import CodeListing, without_values
 from markpatch.analysis.module_scan import scanned_index
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
@@ -17,11 +18,14 @@ from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction
 from markpatch.classes import NamedTuple, dataclass
 from markpatch.elf.objects import ObjectFile
+from markpatch.elf.symbols import FunctionSymbol
+from markpatch.errors import BadFileError
 from markpatch.layouts.index import LONGEST_RUN, POINT_COLD_PART, POINT_ENTRY, POINT_RETURN, OutlineTermsStruct
 from markpatch.model import IsaName
 
 _POINT = struct.Struct(f"<QQQBBB?{LONGEST_RUN}s")  # struct outline_point
 _POINT_SIZE = _POINT.size
+_WORTH_A_THREAD = 200  # functions
 
 
 @dataclass(slots=True)
@@ -32,6 +36,12 @@ class PlainRun:
     code: bytes
     rows: bytes  # their listing. If they move freely, it is the same wherever they are.
     moves_freely: bool
+    function_name: str | None
+
+    @property
+    def shape(self) -> bytes:
+        """What is the same for all runs whose instructions have the same sizes and roles, wherever they lead."""
+        return self.rows if self.moves_freely else without_values(self.rows)
 
     def instructions(self, isa: IsaName) -> tuple[Instruction, ...]:
         """Return the instructions as objects."""
@@ -61,6 +71,18 @@ class Outlines:
             self._found[function.entry] = self._make(function)
         return self._found[function.entry]
 
+    def expect(self, symbols: Sequence[FunctionSymbol]) -> None:
+        """Have another processor decode some functions whose outlines will be asked for, if they are many."""
+        if len(symbols) < _WORTH_A_THREAD:
+            return
+        isa = self._elf.isa_at(symbols[0].start)
+        if (terms := self._terms(isa)) is not None:
+            ranges = sorted({(symbol.start, symbol.end) for symbol in symbols})
+            try:
+                scanned_index(self._analysis).outline_in_background(isa, terms, ranges)
+            except BadFileError:  # Whoever asks for an outline is to meet the error.
+                self._analysis.program.release_index()
+
     def forget(self) -> None:
         """Drop the outlines that have been cached, to free memory."""
         self._found.clear()
@@ -88,7 +110,7 @@ class Outlines:
             address, target, start, kind, size, rows_size, moves_freely, code = _POINT.unpack_from(answer, at)
             at += _POINT_SIZE + rows_size
             if size:
-                runs.append(PlainRun(start, code[:size], answer[at - rows_size : at], moves_freely))
+                runs.append(PlainRun(start, code[:size], answer[at - rows_size : at], moves_freely, function.name))
             if kind == POINT_ENTRY:
                 entry = address
             elif kind == POINT_RETURN:

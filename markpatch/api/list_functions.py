@@ -133,7 +133,7 @@ class _Lister:
 
     def _choose(self, executable: ElfFile | None, libraries: Sequence[ElfFile]) -> dict[ElfFile, list[ProbeKey]]:
         """Return the probes of a trace of one program. The names in it do not depend on any other program's."""
-        self._choosers.append(chooser := FunctionChooser(self._selectors, ValueRequest(), self._cache.function_names))
+        self._choosers.append(chooser := FunctionChooser(self._selectors, ValueRequest(), self._cache))
         keys = chooser.keys(executable, libraries)
         for file, lines in self._lines.keys(executable, libraries).items():
             keys[file] = [*keys.get(file, ()), *lines]

@@ -6,7 +6,7 @@ on with that function's own rules, whatever kind they are. The return address is
 
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from markpatch.arch.interface import InstructionSet, SavedAt
 from markpatch.classes import NamedTuple, dataclass
@@ -164,15 +164,15 @@ class FrameTemplate:
         for index, row in enumerate(rows):
             self._add_row(row, rows[index - 1] if index else None)
 
-    def rules(self, starts: Iterable[int], origins: Iterable[int]) -> list[bytes]:
-        """Return the call frame instructions for the code at each start, which stands for that at its origin."""
+    def rules(self, starts: Iterable[int], origins: Iterable[int]) -> Iterator[bytes]:
+        """Yield the call frame instructions for the code at each start, which stands for that at its origin."""
         if self._columns.pc_is_readable:
             locators = map(operator.sub, origins, starts)
         else:
             locators = map(operator.add, origins, itertools.repeat(self._load_bias or 0))
         width, parts = self._locator_size, self._parts
         mask = (1 << 8 * width) - 1
-        return [(locator & mask).to_bytes(width, "little").join(parts) for locator in locators]
+        return ((locator & mask).to_bytes(width, "little").join(parts) for locator in locators)
 
     def filled(self, start: int, origin: int) -> FrameRules:
         """Return the rules for the code at `start`, which stands for the code from `origin` on."""

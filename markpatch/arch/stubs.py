@@ -5,6 +5,7 @@ The dispatcher's own entry, which saves the registers, is in the assembly files 
 
 import abc
 import enum
+import io
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, Literal
@@ -91,7 +92,9 @@ class StubTemplate:
             ]
             position = hole.end
         columns.append(itertools.repeat(padded[position:]))
-        return b"".join(map(b"".join, zip(*columns, strict=False)))
+        code = io.BytesIO()  # `join` would have all the stubs in memory twice.
+        code.writelines(map(b"".join, zip(*columns, strict=False)))
+        return code.getvalue()
 
     def frames(self, starts: range, sites: list[int]) -> list[FrameSeries]:
         """Return the unwind rules of the stubs at `starts`, which lead to their sites."""

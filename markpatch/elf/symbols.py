@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import io
 import operator
 import struct
 from collections import defaultdict
@@ -72,9 +73,12 @@ def pack_symbols(
     pointer_size: int, names: Iterable[int], info: int, sections: Iterable[int], values: list[int], sizes: list[int]
 ) -> bytes:
     """Do as `pack_symbol` for any number of symbols of one kind."""
+    table = io.BytesIO()  # `join` would have all the entries in memory twice.
     if pointer_size == 8:
-        return b"".join(map(ENTRY[8].pack, names, repeat(info), repeat(0), sections, values, sizes))
-    return b"".join(map(ENTRY[4].pack, names, values, sizes, repeat(info), repeat(0), sections))
+        table.writelines(map(ENTRY[8].pack, names, repeat(info), repeat(0), sections, values, sizes))
+    else:
+        table.writelines(map(ENTRY[4].pack, names, values, sizes, repeat(info), repeat(0), sections))
+    return table.getvalue()
 
 
 def _occurrences(data: bytes, needle: bytes) -> Iterator[int]:

@@ -15,7 +15,7 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,7 @@ _FLAGS = (
     *("-fno-stack-protector", "-U_FORTIFY_SOURCE", "-shared", "-nostdlib"),
 )
 _FIRST_OUTPUT_SIZE = 1 << 16
+_OUTLINE_SIZE = 512  # bytes, which is about twice the average
 _WORD, _WORD_MASK = 8, (1 << 64) - 1
 _RANGE, _TARGETS_HEAD = struct.Struct("<QQ"), struct.Struct("<QII")  # struct address_range and struct targets_head
 
@@ -55,6 +56,7 @@ _PARAMETERS: dict[str, tuple[type, ...]] = {  # of the functions that give an an
     "index_describe": (c_char_p, *_ARRAY, *_ARRAY),
     "index_targets": (c_uint, c_uint64, *_ARRAY),
     "index_outline": (c_uint, c_char_p, *_ARRAY),
+    "index_outline_each": (c_uint, c_char_p, *_ARRAY, c_void_p),
     "index_branches_to": (c_uint, c_uint64),
     "index_guesses": (c_uint, c_uint64, c_uint64),
     "index_raw_targets": (c_uint, c_uint64, c_uint64),
@@ -147,26 +149,43 @@ class CodeIndex:
         weakref.finalize(self, library.index_free, self._pointer).atexit = False
         self._numbers: dict[IsaName, int] = {name: library.index_isa(name.encode()) for name in ISAS}
         self._segments: list[SegmentBytes] = []
+        self._outlined: dict[tuple[int, int], bytes] = {}  # by the range of the function, until each is asked for
         self.is_described = False
         self._set_output(_FIRST_OUTPUT_SIZE)
 
     @functools.cached_property
     def _handle(self) -> int:
-        """The C object. This attribute is removed while a thread scans with it, so that any other use waits here."""
+        """The C object. This attribute is removed while a thread works with it, so that any other use waits here."""
         _finish_scans()
         return self._pointer
 
     def scan_in_background(self, isa: IsaName) -> None:
         """Have a thread scan the module's raw bytes, as the first question about branch targets would have to."""
+        self._in_background(lambda: self._library.index_guesses(self._pointer, self._numbers[isa], 0, 0))
+
+    def outline_in_background(self, isa: IsaName, terms: bytes, functions: Sequence[tuple[int, int]]) -> None:
+        """Have a thread prepare what `outline` gives for some functions, if each is one range of (start, end)."""
+        _finish_scans()  # One may be using the output buffer.
+        self._set_output(max(_OUTLINE_SIZE * len(functions), len(self._output)))
+        ranges, ends = _records(functions), array.array("Q", bytes(_WORD * len(functions)))
+
+        def outline_each() -> None:
+            arguments = self._numbers[isa], terms, *ranges, ends.buffer_info()[0]
+            if self._library.index_outline_each(self._pointer, *arguments) != INDEX_NO_MEMORY:
+                for function, start, end in zip(functions, [0, *ends], ends, strict=False):
+                    if end <= len(self._output):
+                        self._outlined[function] = self._output[start:end].tobytes()
+
+        self._in_background(outline_each)
+
+    def _in_background(self, work: Callable[[], object]) -> None:
+        """Start a thread for some work that only saves time later, or leave it undone if threads are short."""
         _finish_scans()
         vars(self).pop("_handle", None)
-        scan = threading.Thread(target=self._scan, args=[isa], name="markpatch-scan")
-        with contextlib.suppress(RuntimeError):  # Threads may be short.
+        scan = threading.Thread(target=work, name="markpatch-scan")
+        with contextlib.suppress(RuntimeError):
             scan.start()
             _scans.append(scan)
-
-    def _scan(self, isa: IsaName) -> None:
-        self._library.index_guesses(self._pointer, self._numbers[isa], 0, 0)
 
     def _set_output(self, size: int) -> None:
         self._words = array.array("Q", bytes(size))
@@ -250,8 +269,10 @@ class CodeIndex:
         packed = self._output[_TARGETS_HEAD.size : size].tobytes()
         return IndexedTargets(packed, pinned_count, takes_label != 0, has_other_jump != 0)
 
-    def outline(self, isa: IsaName, terms: bytes, parts: Collection[tuple[int, int]]) -> bytes:
+    def outline(self, isa: IsaName, terms: bytes, parts: Sequence[tuple[int, int]]) -> bytes:
         """Return a function's `struct outline_point` items, or nothing. `terms` is a `struct outline_terms`."""
+        if self._handle and len(parts) == 1 and parts[0] in self._outlined:  # The handle waits for any thread.
+            return self._outlined.pop(parts[0])
         ranges = b"".join([_RANGE.pack(start, end & _WORD_MASK) for start, end in parts])
         size = self._answer_size(self._library.index_outline, self._numbers[isa], terms, ranges, len(parts))
         return self._output[:size].tobytes()

@@ -1,7 +1,7 @@
 """Patch sites, and the record of which bytes of a program the sites of one plan have taken."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -138,6 +138,11 @@ class Claims:
             site = site.with_relay(site.relay)
         self._take(site)
         self._on_failure(self._give_back, site)
+
+    def add_for_good(self, sites: Iterable[OutlinedSite]) -> None:
+        """Take the bytes of some sites that have no relay. This must not be in an `all_or_nothing` block."""
+        for site in sites:
+            self._take(site)
 
     def remove(self, site: PatchSite) -> None:
         """Give up a site in favour of a larger one, which must keep the relays that lie in it."""

@@ -12,6 +12,8 @@ from markpatch.patching.padding import dead_padding
 from markpatch.patching.planner import Plan
 from markpatch.patching.write_order import PAGE
 
+_USUAL_PADDING = 16  # bytes
+
 
 @dataclass(slots=True)
 class Diversion:
@@ -119,7 +121,8 @@ class SiteDiverter:
         if relay_end in self._claims.overwritten:
             return relay_end
         # The relay can start inside an instruction, behind another relay. So decode from where the padding begins.
-        runs = dead_padding(self._program, isa, relay - 2 * encoder.decoder.nearby, relay_end)
+        reaches = _USUAL_PADDING, 2 * encoder.decoder.nearby
+        runs = (run for reach in reaches for run in dead_padding(self._program, isa, relay - reach, relay_end))
         end = next(begin for begin, stop in runs if begin <= relay < stop)
         while end < relay_end and (instruction := self._program.instruction(isa, end)):
             end = instruction.end

@@ -44,6 +44,7 @@ class Plan:
     in_place: dict[Insertion, Code]  # the payloads that simply overwrite their instruction
     refusals: dict[Group, Refusal]
     relied_on: list[range]  # the spans of running code that must be as in the file for the plan to hold
+    has_met_changes: bool  # whether some of those were not, so that the plan is for just one process
     is_running: bool  # whether the code may be running as it is changed
     has_shadow_stack: bool = False  # if so, a site that emulates its call makes a real one from its trampoline
 
@@ -54,10 +55,8 @@ class Plan:
     @property
     def resume_points(self) -> frozenset[int]:
         """The addresses at which a thread may come back from the plan's trampolines."""
-        points: set[int] = set()
+        points = {site.end for site in self.claims.sites}.union(self.claims.by_start)
         for site in self.claims.sites:
-            points.add(site.start)
-            points.add(site.end)
             if site.run and site.run.moves_freely:  # so it has no branch
                 continue
             for instruction in site.instructions:
@@ -75,13 +74,15 @@ def plan_what_fits(code_map: CodeMap, insertions: Sequence[Insertion], running: 
     """Plan some insertions, and leave out each group that cannot be placed as a whole."""
     refusals: dict[Group, Refusal] = {}
     relied_on: list[range] = []
+    has_met_changes = False
     while True:
         plan = plan_all(code_map, insertions, running)
         refusals |= plan.refusals
         relied_on += plan.relied_on
+        has_met_changes |= plan.has_met_changes
         # A refused function has given its sites back. Any other group may have left some, so the rest start again.
         if all(group.is_function for group in plan.refusals):
-            return replace(plan, refusals=refusals, relied_on=relied_on)
+            return replace(plan, refusals=refusals, relied_on=relied_on, has_met_changes=has_met_changes)
         insertions = [insertion for insertion in insertions if insertion.group not in refusals]
 
 
@@ -128,7 +129,8 @@ class _Planner:
                 self._anchors[insertion] = insertion.point
                 del fitting[insertion]
         anchors = {insertion: anchor for insertion in self._insertions if (anchor := self._anchors.get(insertion))}
-        surroundings = self._finder.relied_on, self._is_running, self._finder.has_shadow_stack
+        finder = self._finder
+        surroundings = finder.relied_on, finder.has_met_changes, self._is_running, finder.has_shadow_stack
         return Plan(self._code_map, self._claims, anchors, fitting, self._refusals, *surroundings)
 
     def _announce(self, insertion: Insertion) -> None:
@@ -206,8 +208,7 @@ class _Planner:
         sites = self._finder.outlined_sites([insertion.point.address for insertion in insertions])
         if sites is None:
             return False
-        for site in sites:
-            self._claims.add(site)
+        self._claims.add_for_good(sites)
         for insertion in insertions:
             self._anchors[insertion] = insertion.point
         return True

@@ -64,6 +64,7 @@ class SiteFinder:
         self._is_linked = not isinstance(self._elf, ObjectFile)  # Otherwise any instruction may have a relocation.
         self.claims = Claims()
         self.relied_on: list[range] = []  # the spans of running code that were checked for other tracers' changes
+        self.has_met_changes = False  # whether any of those had some
         self._ordinary: _OrdinaryCode | None = None  # the latest, in which the next site most likely is too
         # The planner fills these in before it asks for the first site:
         self.needs: dict[int, Need] = {}  # by the address of each instruction that may get a payload
@@ -166,7 +167,10 @@ class SiteFinder:
         if running.resume_points and not running.resume_points.isdisjoint(span[1:]):
             return False
         self.relied_on.append(span)
-        return running.is_intact(start, end)
+        if running.is_intact(start, end):
+            return True
+        self.has_met_changes = True
+        return False
 
     def candidates(self, address: int) -> Iterator[PatchSite | str]:
         """Yield, best first, each site that holds an instruction, or else the reason why that site will not do.
@@ -262,6 +266,7 @@ class SiteFinder:
             return
         self.relied_on.append(range(start, end))
         if not self.running.is_intact(start, end):
+            self.has_met_changes = True
             raise CannotPatchError(f"the code at {start:#x} is not as in the file; is another tracer using it?")
 
     def check_one_page(self, start: int, end: int) -> None:

@@ -14,12 +14,12 @@ from markpatch.patching.claims import PatchSite
 from markpatch.patching.code_buffer import CodeBuffer, relay_rules
 from markpatch.patching.diversions import Diversion, SiteDiverter, Trampoline, cut_at_pages
 from markpatch.patching.insertions import CodeContext, Payload, Timing
+from markpatch.patching.plain_trampolines import PlainSites
 from markpatch.patching.planner import Plan
 from markpatch.patching.relocations import call_as_jump, moved_code
 from markpatch.patching.stack_marks import PatchedCode, add_mark_test, add_rules_under_marks
 from markpatch.patching.steps import AddedCode, Disassembly, Step, set_code
 from markpatch.patching.target import CodeSpace
-from markpatch.patching.trampoline_series import PlainSites
 from markpatch.patching.write_order import sites_in_write_order
 from markpatch.progress import tracked
 
@@ -69,7 +69,7 @@ def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload,
     if plan.is_running:
         diversions = cut_at_pages(diversions)
     if plain.starts:
-        diversions[:0] = plain.write(find_space(min(plain.starts)), writer.symbol_name)
+        diversions[:0] = plain.write(find_space(min(plain.starts)))
     return AppliedPlan(plan, writer, diversions, plain.resumes | writer.resumes)
 
 
@@ -87,10 +87,10 @@ class _TrampolineWriter:
         self._instead, self._if_taken = payloads[Timing.INSTEAD], payloads[Timing.IF_TAKEN]
         self._after = payloads[Timing.AFTER]
         self._subjects: dict[int, str] = {}  # that of the first payload at each instruction that has any
-        for insertion, anchor in plan.anchors.items():
-            if insertion not in plain.insertions:
-                payloads[anchor.timing][anchor.address].append(insertion.payload)
-                self._subjects.setdefault(anchor.address, insertion.subject)
+        for insertion in plain.other_insertions:
+            anchor = plan.anchors[insertion]
+            payloads[anchor.timing][anchor.address].append(insertion.payload)
+            self._subjects.setdefault(anchor.address, insertion.subject)
         self._redirected_to = {jump.target for jump in plan.claims.redirected.values()}
         self._donor_subjects = self._name_donors()
         self.written: dict[int, Trampoline] = {}  # by the start of the site
@@ -107,7 +107,7 @@ class _TrampolineWriter:
 
     def sites(self) -> list[PatchSite]:
         """Return the plan's sites, in the order and the form in which they are to be written."""
-        sites = [site for site in sites_in_write_order(self._claims) if site.start not in self._plain.starts]
+        sites = sites_in_write_order(self._claims, without=self._plain.starts)
         return list(map(self._without_replaced, sites)) if self._instead else sites
 
     def _without_replaced(self, site: PatchSite) -> PatchSite:
@@ -166,7 +166,7 @@ class _TrampolineWriter:
             trampolines = [self.written[origin] for origin in origins[space]]
             pointers = [trampoline.start | ISAS[trampoline.isa].mode_bit for trampoline in trampolines]
             sizes = [trampoline.size for trampoline in trampolines]
-            space.add_symbols(list(map(self.symbol_name, origins[space])), pointers, sizes)
+            space.add_symbols(list(map(self._symbol_name, origins[space])), pointers, sizes)
 
     def add_mark_tests(self) -> None:
         """Have each site that another falls into lead to a test for that one's mark, and then to its trampoline."""
@@ -174,7 +174,7 @@ class _TrampolineWriter:
         for start, next_site in sorted(falls.items()):
             marking, unmarked, space = self.written[start], self.written[next_site], self._find_space(next_site)
             test = add_mark_test(space, unmarked.isa, unmarked.start, marking.entry)
-            space.add_symbol(self.symbol_name(next_site), test.start, len(test))
+            space.add_symbol(self._symbol_name(next_site), test.start, len(test))
             self._mark_tests[next_site] = Trampoline(marking.subject, marking.isa, test.start, len(test), test.start)
             unmarked.entry = test.start
             if unmarked.subject == _REDIRECTED:
@@ -199,7 +199,7 @@ class _TrampolineWriter:
             frame = frame._replace(end=relay + 1)
         space.add_relay(frame, ENCODERS[site.isa].jump(relay, self.written[site.start].entry))
 
-    def symbol_name(self, address: int) -> str:
+    def _symbol_name(self, address: int) -> str:
         """Return the name for the trampoline of the site at an address."""
         function = self._function
         if function is None or not function.start < address < function.end:

@@ -28,15 +28,11 @@ class ProbeKind(enum.IntEnum):
     TAIL_TARGET_RETURN = layout.PROBE_TAIL_TARGET_RETURN
     SOURCE_LINE = layout.PROBE_SOURCE_LINE
 
-    @property
-    def is_function(self) -> bool:
-        """Whether its events are the entries or the returns of a function."""
-        return self in (layout.PROBE_FUNCTION_ENTRY, layout.PROBE_FUNCTION_RETURN)
-
-    @property
-    def is_tail_target(self) -> bool:
-        """Whether it only serves to follow a tail call, and so gives no events."""
-        return self in (layout.PROBE_TAIL_TARGET_ENTRY, layout.PROBE_TAIL_TARGET_RETURN)
+    def __init__(self, number: int) -> None:
+        # whether its events are the entries or the returns of a function
+        self.is_function = number in (layout.PROBE_FUNCTION_ENTRY, layout.PROBE_FUNCTION_RETURN)
+        # whether it only serves to follow a tail call, and so gives no events
+        self.is_tail_target = number in (layout.PROBE_TAIL_TARGET_ENTRY, layout.PROBE_TAIL_TARGET_RETURN)
 
 
 class JumpCheck(NamedTuple):

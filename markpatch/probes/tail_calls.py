@@ -9,7 +9,7 @@ module gets an import mark.
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from markpatch.layouts.dispatcher import OPERAND_MEMORY
 from markpatch.probes.fields import UNKNOWN, Field, Location, TypeKind
@@ -34,7 +34,7 @@ _RETURN_KINDS = ProbeKind.FUNCTION_RETURN, ProbeKind.TAIL_TARGET_RETURN
 def tail_target_keys(keys: Sequence[ProbeKey], describe: Describer) -> list[ProbeKey]:
     """Return the probes of all the code that some functions or tail targets can reach by tail jumps."""
     returns = [key for key in keys if key.kind in _RETURN_KINDS]
-    targets = list(_targets(point for key in tracked(returns, "reading functions") for point in _points(key, describe)))
+    targets = _targets([point for key in tracked(returns, "reading functions") for point in _points(key, describe)])
     found: dict[int, tuple[ProbeKey, ProbeKey]] = {}
     for target in targets:  # the list grows as it is walked
         if target not in found:
@@ -56,7 +56,7 @@ def import_mark(address: int) -> ProbeKey:
 
 def ends_at_a_jump(key: ProbeKey, describe: Describer, marks: Collection[ProbeKey]) -> bool:
     """Return whether a call of this key's function can come to a tail jump that cannot be followed."""
-    jumps, seen = list(_jumps(_points(key, describe))), set[int]()
+    jumps, seen = _jumps(_points(key, describe)), set[int]()
     for jump in jumps:  # the list grows as it is walked
         if jump.jumps_to is not None and import_mark(jump.jumps_to) in marks:
             continue
@@ -68,24 +68,43 @@ def ends_at_a_jump(key: ProbeKey, describe: Describer, marks: Collection[ProbeKe
     return False
 
 
-def followed(key: ProbeKey, point: ProbePoint, patched: Mapping[ProbeKey, Probe]) -> ProbePoint:
-    """Return a probe's point as it is to be patched, given all the probes that are patched with it.
+class TailJumps:
+    """Decides which tail jumps are followed, among some probes that are patched together."""
 
-    A tail jump whose target is among those is marked as followed. It then has the type and the format of the
-    function's result, which the recorder needs once the target has returned.
-    """
-    jump = point.boundary
-    if jump is None or jump.jumps_to is None:
-        return point
-    if _return_key(jump.jumps_to) not in patched and import_mark(jump.jumps_to) not in patched:
-        return point
-    if key.kind.is_tail_target:
-        return point._replace(is_followed_jump=True)
-    # Functions that tail-call each other in a cycle share one stack pointer, so their calls could not be told apart.
-    if jump.jumps_from in _reachable(jump.jumps_to, patched):
-        return point
-    assert point.if_followed is not None
-    return point._replace(fields=point.if_followed.fields, format=point.if_followed.format, is_followed_jump=True)
+    def __init__(self, patched: Mapping[ProbeKey, Probe]) -> None:
+        self._patched = patched
+        self._reached: dict[int, set[int]] = {}  # by the address of a tail target
+
+    def followed(self, key: ProbeKey, point: ProbePoint) -> ProbePoint:
+        """Return a probe's point as it is to be patched.
+
+        A tail jump whose target is patched too is marked as followed. It then has the type and the format of the
+        function's result, which the recorder needs once the target has returned.
+        """
+        jump = point.boundary
+        if jump is None or jump.jumps_to is None:
+            return point
+        if _return_key(jump.jumps_to) not in self._patched and import_mark(jump.jumps_to) not in self._patched:
+            return point
+        if key.kind.is_tail_target:
+            return point._replace(is_followed_jump=True)
+        # Functions that tail-call each other in a cycle share a stack pointer, so their calls could not be told apart.
+        if jump.jumps_from in self._reachable(jump.jumps_to):
+            return point
+        assert point.if_followed is not None
+        return point._replace(fields=point.if_followed.fields, format=point.if_followed.format, is_followed_jump=True)
+
+    def _reachable(self, start: int) -> set[int]:
+        """Return a tail target's address, and those of all that it can reach by further tail jumps."""
+        if start not in self._reached:
+            reached, waiting = {start}, [start]
+            while waiting:
+                if probe := self._patched.get(_return_key(waiting.pop())):
+                    new = set(_targets(probe.points)) - reached
+                    reached |= new
+                    waiting += new
+            self._reached[start] = reached
+        return self._reached[start]
 
 
 def at_tail_jump(at_return: Report, result_register: int) -> tuple[Report, Report]:
@@ -108,15 +127,6 @@ def at_tail_jump(at_return: Report, result_register: int) -> tuple[Report, Repor
     return Report((*unknown, frame), at_return.format), Report((*later, frame), at_return.format)
 
 
-def _reachable(start: int, patched: Mapping[ProbeKey, Probe]) -> list[int]:
-    """Return a tail target's address, and those of all that it can reach by further tail jumps."""
-    reached = [start]
-    for address in reached:  # the list grows as it is walked
-        if probe := patched.get(_return_key(address)):
-            reached += [target for target in set(_targets(probe.points)) if target not in reached]
-    return reached
-
-
 def _entry_key(address: int) -> ProbeKey:
     return ProbeKey(ProbeKind.TAIL_TARGET_ENTRY, f"{address:#x}{ENTRY}", "", address)
 
@@ -135,9 +145,9 @@ def _points(key: ProbeKey, describe: Describer) -> Sequence[ProbePoint]:
         return ()
 
 
-def _jumps(points: Iterable[ProbePoint]) -> Iterator[FunctionBoundary]:
-    return (point.boundary for point in points if point.boundary and point.boundary.jumps_from is not None)
+def _jumps(points: Iterable[ProbePoint]) -> list[FunctionBoundary]:
+    return [jump for point in points if (jump := point.boundary) and jump.jumps_from is not None]
 
 
-def _targets(points: Iterable[ProbePoint]) -> Iterator[int]:
-    return (jump.jumps_to for jump in _jumps(points) if jump.jumps_to is not None)
+def _targets(points: Iterable[ProbePoint]) -> list[int]:
+    return [jump.jumps_to for point in points if (jump := point.boundary) and jump.jumps_to is not None]

@@ -5,6 +5,7 @@ from support.tools import build_text, need
 
 from markpatch.analysis.outlines import Outlines
 from markpatch.elf.opening import open_linked
+from markpatch.native import code_index
 from markpatch.patching.claims import PatchSite
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.site_finder import SiteFinder
@@ -55,6 +56,21 @@ def test_the_outlines_of_a_stripped_server_agree_with_its_listings():
     need(POSTGRES)
     count, outlined = compare(POSTGRES, step=5)
     assert outlined > 0.85 * count
+
+
+@pytest.mark.parametrize("buffer_size", [512, 100])
+def test_outlines_from_the_background_are_those_made_on_demand(buffer_size, monkeypatch):
+    """With 100 bytes for each, the thread has space for only some, and the rest are made as they are asked for."""
+    need(POSTGRES)
+    monkeypatch.setattr(code_index, "_OUTLINE_SIZE", buffer_size)
+    elf, _ = open_linked(POSTGRES)
+    early, late = CodeMap(elf, []), CodeMap(elf, [])
+    symbols = list(elf.symbols.functions())[:1000]
+    early.outlines.expect(symbols)
+    functions = [late.program.function_containing(symbol.start) for symbol in symbols]
+    assert early.outlines.of(functions[0]) == late.outlines.of(functions[0])
+    assert 100 < len(early.program.index._outlined) < (1000 if buffer_size == 512 else 900)
+    assert list(map(early.outlines.of, functions)) == list(map(late.outlines.of, functions))
 
 
 def assembled(name, body):

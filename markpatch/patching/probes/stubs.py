@@ -15,7 +15,7 @@ from markpatch.patching.target import ScratchRegion
 from markpatch.patching.trampolines import AppliedPlan, apply_plan
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ProbePoint
-from markpatch.probes.tail_calls import followed
+from markpatch.probes.tail_calls import TailJumps
 
 _ALIGNMENT = 16
 
@@ -86,7 +86,8 @@ def apply_probes(
 def _reserve(planned: ProbePlan, region: ScratchRegion, isa: IsaName, has_switch: bool) -> _StubArray:
     """Keep space for the stubs of the points that are in one instruction set."""
     jumps = [jump for jump in planned.jumps if jump.point.isa == isa]
-    points = [followed(jump.key, jump.point, planned.probes) for jump in jumps]
+    followed = TailJumps(planned.probes).followed
+    points = [followed(jump.key, jump.point) for jump in jumps]
     template = STUBS[isa].template(has_switch, region.load_bias(planned.plan.code_map.elf))
     size = template.size + -template.size % _ALIGNMENT
     first = region.add_code(bytes(size * len(jumps)), _ALIGNMENT)

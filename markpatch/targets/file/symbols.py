@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 
 from markpatch.classes import NamedTuple
@@ -34,8 +35,9 @@ class AddedSymbols:
 
         `sections` gives the index of each one's section.
         """
-        names = "".join([f"{name}\0" for name in self._names]).encode("utf-8", "surrogateescape")
-        offsets = itertools.accumulate([len(name) + 1 for name in names.split(b"\0")], initial=names_at)
+        names = "\0".join([*self._names, ""]).encode("utf-8", "surrogateescape")
+        sizes = map(operator.add, map(len, names.split(b"\0")), itertools.repeat(1))
+        offsets = itertools.accumulate(sizes, initial=names_at)
         values = [pointer + bias for pointer in self.pointers]
         return pack_symbols(pointer_size, offsets, GLOBAL | STT_FUNC, sections, values, self._sizes), names
 

@@ -2,12 +2,13 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 from markpatch.analysis.module_scan import start_scanning
 from markpatch.arch.interface import Architecture
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
+from markpatch.elf.symbols import FunctionSymbol
 from markpatch.markers import find_markers
 from markpatch.native.blocks import block_for
 from markpatch.patching.instructions import CodeMap
@@ -113,6 +114,10 @@ class ModuleCache:
         """Start the slowest part of planning for a file in the background."""
         start_scanning(self._code_maps(file).analysis)
 
+    def expect_functions(self, file: ElfFile, symbols: Sequence[FunctionSymbol]) -> None:
+        """Start the slowest part of describing some functions in the background."""
+        self._code_maps(file).outlines.expect(symbols)
+
     def import_at(self, file: ElfFile, address: int) -> str | None:
         """Return the name of the function that a PLT entry or a GOT slot leads to, or None for another address."""
         if not file.is_code(address):
@@ -138,6 +143,6 @@ class ModuleCache:
         self._sources(file).forget()
         if len(planned.jumps) > _MANY_POINTS:
             self._code_maps(file).program.release_index()
-        if planned.plan.holds_in(running):  # or else another tracer's changes to this process have shaped it
+        if not planned.plan.has_met_changes:
             self._plans[inputs] = planned
         return planned

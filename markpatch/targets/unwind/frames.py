@@ -9,6 +9,7 @@ import bisect
 import operator
 import struct
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 
 from markpatch.arch.cfi import FrameRules, FrameSeries, frames_of
 from markpatch.arch.interface import AddedRow
@@ -34,7 +35,7 @@ class SearchTable(NamedTuple):
     def pack(self, address: int) -> bytes:
         """Return the table's bytes, to be stored at an address."""
         head = _TABLE_START + struct.pack("<iI", self.eh_frame - address - 4, len(self.rows))
-        distances = [place - address for row in sorted(self.rows) for place in row]
+        distances = map(operator.sub, chain.from_iterable(sorted(self.rows)), repeat(address))
         return head + array.array("i", distances).tobytes()
 
 
@@ -219,10 +220,14 @@ class FrameSection:
         template, starts = series.template, series.starts
         sample = template.filled(0, 0)
         common, size = self._common_for(sample, pointer_size), len(description_entry(sample, 0, 0))
-        first, padding = self._address + len(self._data), bytes(size - _FDE_HEAD.size - len(sample.rules))
-        addresses, pack, code_size = range(first, first + size * len(starts), size), _FDE_HEAD.pack, template.size
-        for address, start, rules in zip(addresses, starts, template.rules(starts, series.origins), strict=True):
-            self._data += pack(size - 4, address + 4 - common, start - address - 8, code_size, 0) + rules + padding
+        first = self._address + len(self._data)
+        addresses = range(first, first + size * len(starts), size)
+        to_common = range(first + 4 - common, addresses.stop + 4 - common, size)
+        to_code = map(operator.sub, starts, range(first + 8, addresses.stop + 8, size))
+        rules = template.rules(starts, series.origins)
+        pack = struct.Struct(f"{_FDE_HEAD.format}{size - _FDE_HEAD.size}s").pack  # This pads the rules with zeros.
+        for entry in map(pack, repeat(size - 4), to_common, to_code, repeat(template.size), repeat(0), rules):
+            self._data += entry
         return addresses
 
     def contents(self) -> bytes:

@@ -2,17 +2,18 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from markpatch.elf.file import ElfFile
 from markpatch.errors import NoSuchMarkerError
 from markpatch.markers.selection import near_names
 from markpatch.names import bare_name
-from markpatch.probes.function_names import FunctionNames
+from markpatch.probes.function_names import FunctionNames, Namesakes
 from markpatch.probes.keys import ProbeKey, ValueRequest
 from markpatch.probes.name_patterns import NamePattern, split_name
 from markpatch.probes.probe import ENTRY, RETURN, ProbeKind
 from markpatch.progress import working
+from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.tracing.events.stacks import plainness
 from markpatch.tracing.function_selector import FunctionSelector
 
@@ -22,14 +23,12 @@ _MOST_SUGGESTED = 3
 class FunctionChooser:
     """Chooses the functions of one trace, in any number of processes."""
 
-    def __init__(
-        self, selectors: Sequence[FunctionSelector], request: ValueRequest, names_in: Callable[[ElfFile], FunctionNames]
-    ) -> None:
+    def __init__(self, selectors: Sequence[FunctionSelector], request: ValueRequest, module_cache: ModuleCache) -> None:
         self.selectors, self._request = selectors, request
         self.named_in_full: set[str] = set()  # These functions have been matched without a wildcard.
         self.notices: list[str] = []  # These say which calls of the chosen functions are missed.
         self._matched: set[FunctionSelector] = set()
-        self._names_in = names_in
+        self._module_cache = module_cache
         self._functions: dict[ElfFile, FunctionNames] = {}  # These files have been searched.
         self._labels: dict[str, str] = {}  # what each module is called after an @, by its real path
         self._owners: dict[str, str] = {}  # for each name, the label of the module that has it without an @
@@ -104,21 +103,21 @@ class FunctionChooser:
 
     def _find_names(self, file: ElfFile, selector: FunctionSelector) -> list[str]:
         """Return the names of the functions that a selector matches in a file."""
-        functions = self._functions[file] = self._names_in(file)
+        functions = self._functions[file] = self._module_cache.function_names(file)
         names = functions.matching(selector.pattern)
         # The name of a C++ function may have a star of its own.
         if not selector.has_wildcard or (names and NamePattern(selector.pattern).spells(split_name(names[0]).plain)):
             self.named_in_full.update(names)
         return names
 
-    def _choose(self, file: ElfFile, formats: dict[str, str | None]) -> dict[str, str]:
+    def _choose(self, file: ElfFile, formats: dict[str, str | None], symbols: Namesakes) -> dict[str, str]:
         """Return those of a file's matches that are to be traced, in order of address, by the names that a trace shows.
 
         Of several aliases, one is traced. A name that an earlier module has gets @MODULE.
         """
-        chosen, starts, named = [], set[int](), self._functions[file].named
+        chosen, starts = [], set[int]()
         for name in sorted(formats, key=lambda name: (formats[name] is None, plainness(name))):
-            if not starts.issuperset(own := [function.start for function in named(name)]):
+            if not starts.issuperset(own := [function.start for function in symbols[name]]):
                 starts.update(own)
                 chosen.append((own, name))
         label, owner_of = self._labels[os.path.realpath(file.path)], self._owners.setdefault
@@ -146,7 +145,9 @@ class FunctionChooser:
     def _find_keys(self, file: ElfFile, selectors: tuple[FunctionSelector, ...]) -> list[ProbeKey]:
         """Return the keys of the functions that match in a file."""
         formats = self._formats(file, selectors)
-        chosen = self._choose(file, formats)
+        symbols = {name: self._functions[file].named(name) for name in formats}
+        self._module_cache.expect_functions(file, [symbol for its in symbols.values() for symbol in its])
+        chosen = self._choose(file, formats, symbols)
         keys, request = [], self._request
         for shown, name in chosen.items():
             keys.append(ProbeKey(ProbeKind.FUNCTION_ENTRY, shown + ENTRY, formats[name], name, request))

@@ -72,12 +72,13 @@ class ProbeMatcher:
 
     def __init__(self, query: Query, module_cache: ModuleCache, screening: Screening, notices: Notices) -> None:
         self._query = query
+        self._patterns = frozenset(query.patterns)
         self._screening = screening
         self._module_cache = module_cache
         self._notices = notices
         functions = [selector for selector in query.functions if not source_line(selector.pattern)]
         self._lines = LineChooser([each for each in query.functions if each not in functions], query.request)
-        self._functions = FunctionChooser(functions, query.request, module_cache.function_names)
+        self._functions = FunctionChooser(functions, query.request, module_cache)
         self._go_installs_filter = functools.cache(go_installs_filter)
         self._surveys: dict[FileVersion, _FileSurvey] = {}
         self._seen_markers: dict[str, Marker] = {}  # An error suggests near names from among these.
@@ -138,7 +139,7 @@ class ProbeMatcher:
 
     def is_named_in_full(self, name: str) -> bool:
         """Return whether the user has asked for a marker, a probe or a function without a wildcard."""
-        return name in self._query.patterns or name in self._functions.named_in_full or bool(source_line(name))
+        return name in self._patterns or name in self._functions.named_in_full or bool(source_line(name))
 
     def has_unmatched(self, names: Collection[str]) -> bool:
         """Return whether some -e matches none of the names, or some -f has matched no function so far."""
