@@ -6,8 +6,10 @@ from markpatch.analysis.clobbers import Clobbers, CodeEntry, callee_of
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
+from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import SP, Instruction, Transfer, bytes_pushed
 from markpatch.classes import NamedTuple
+from markpatch.model import IsaName
 
 
 class UnknownCallersError(Exception):
@@ -80,8 +82,14 @@ class Callers:
                         branch = listing.instruction_over(guess)
                     else:
                         branch = program.instruction(isa, guess)
+                        if branch and len(branch.code) < ENCODERS[isa].jump_size and self._is_padding(guess, isa):
+                            continue
                     if branch and branch.isa == isa and branch.target == callee.address and callee_of(branch) == callee:
                         yield branch, function
+
+    def _is_padding(self, address: int, isa: IsaName) -> bool:
+        """Return whether an address lies between functions, in code whose functions can all be listed."""
+        return self._program.can_sweep(isa) and self._program.function_containing(address, isa) is None
 
     def _is_called_by_address(self, address: int) -> bool:
         """Return whether the code has a function's address, or its distance from the GOT, as a 64-bit constant."""

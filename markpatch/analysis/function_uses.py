@@ -15,7 +15,7 @@ class FunctionUses:
 
     def __init__(self, analysis: ProgramAnalysis) -> None:
         self._analysis, self._elf, self._program = analysis, analysis.elf, analysis.program
-        self._callers = Callers(analysis, Clobbers(analysis.program))
+        self._callers = Callers(analysis, Clobbers(analysis))
 
     def callers_of(self, function: Function) -> list[Function | None] | None:
         """Return each function that calls or jumps to one, or None if that is not known. One with no bounds is None."""

@@ -3,10 +3,13 @@
 import enum
 from collections.abc import Iterator
 
+from markpatch.analysis.calls import pc_thunk_register
 from markpatch.analysis.clobbers import Clobbers, CodeEntry, callee_of
 from markpatch.analysis.listing import Role
+from markpatch.analysis.plain_imports import arguments_of, results_of
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.arch import ISAS
 from markpatch.arch.code import SCRATCH
 from markpatch.arch.neutral import Instruction, Trait, Transfer, bytes_pushed
 from markpatch.arch.scratch import NO_REGISTERS, Registers
@@ -44,6 +47,7 @@ class RegisterFlow:
 
     def __init__(self, analysis: ProgramAnalysis, clobbers: Clobbers) -> None:
         self._analysis, self._program, self._clobbers = analysis, analysis.program, clobbers
+        self._earlier: dict[int, list[Instruction]] = {}
         self._inputs: dict[CodeEntry, Registers] = {}
 
     def uses_from(self, isa: IsaName, start: int, registers: Registers, depth: int = 0) -> Uses:
@@ -80,8 +84,11 @@ class RegisterFlow:
             yield following, live
         if transfer is Transfer.RETURN or (transfer is Transfer.JUMP and is_harmless):
             uses.returned |= live
+        elif forged := self._clobbers.forged_return(instruction):
+            uses.returned |= live
+            uses.passed |= live if forged.stores else NO_REGISTERS
         elif is_branch and self._clobbers.leads_outside(instruction):
-            uses.passed |= live & SCRATCH[instruction.isa].arguments
+            uses.passed |= live and live & arguments_of(instruction.isa, self._clobbers.import_of(instruction))
         elif transfer is Transfer.CALL and isinstance(instruction.target, int) and not is_harmless:
             callee = callee_of(instruction)
             uses.passed |= live & self._inputs_of(callee, depth + 1)
@@ -98,7 +105,7 @@ class RegisterFlow:
     def _inputs_of(self, callee: CodeEntry, depth: int) -> Registers:
         """Return the registers that a function of this file may take as arguments."""
         possible = SCRATCH[callee.isa].inputs
-        if depth > _DEEPEST or self._clobbers.tree(callee).is_opaque:
+        if depth > (1 if self._clobbers.tree(callee).is_opaque else _DEEPEST):
             return possible
         if callee not in self._inputs:
             self._inputs[callee] = possible  # for a function that calls itself
@@ -114,10 +121,10 @@ class RegisterFlow:
         waiting, seen = [(goal, False)], set()
         while waiting:
             instruction, is_read = waiting.pop()
-            earlier = list(self._predecessors(function, instruction))
+            if (earlier := self._earlier.get(instruction.address)) is None:
+                earlier = self._earlier[instruction.address] = list(self._predecessors(function, instruction))
             if instruction.address == function.entry:
-                # In a stripped file, that may be the start of a cold part.
-                found |= unknown if register in scratch.inputs or function.name is None else set()
+                found |= unknown if register in _inputs_at_entry(function) else set()
             elif not earlier and not instruction.traits & Trait.PADDING:
                 found |= unknown
             for before in earlier:
@@ -126,15 +133,21 @@ class RegisterFlow:
                 seen.add((before.address, is_read))
                 use = scratch.use(before)
                 if before.transfer is Transfer.CALL and register in self._overwritten_by(before):
-                    found |= unknown if register in scratch.results else set()
+                    found |= unknown if register in results_of(goal.isa, self._clobbers.import_of(before)) else set()
                     goes_on = before.condition is not None
                 else:
                     if register in use.written:
-                        found.add(Provenance.READ_WRITE if is_read else Provenance.UNREAD_WRITE)
+                        is_used = is_read or self._finds_got(function, before)
+                        found.add(Provenance.READ_WRITE if is_used else Provenance.UNREAD_WRITE)
                     goes_on = register not in use.written or before.condition is not None
                 if goes_on:
                     waiting.append((before, is_read or register in use.read))
         return found
+
+    def _finds_got(self, function: Function, instruction: Instruction) -> bool:
+        """Return whether an instruction turns the program counter into the GOT's address, which may go unused."""
+        earlier = self._predecessors(function, instruction) if ISAS[instruction.isa].got_register else ()
+        return any(pc_thunk_register(self._program, call) for call in earlier)
 
     def _overwritten_by(self, call: Instruction) -> Registers:
         if self._clobbers.leads_outside(call):
@@ -162,3 +175,11 @@ class RegisterFlow:
                 uses = self.uses_from(callee.isa, instruction.end, written)
                 left, unread = left | uses.returned, unread | uses.returned - uses.inputs
         return left, unread
+
+
+def _inputs_at_entry(function: Function) -> Registers:
+    """Return the registers that may have values as a function begins. One with no name may be a cold part."""
+    scratch = SCRATCH[function.isa]
+    if function.name == "main":
+        return scratch.arguments.intersection(ISAS[function.isa].argument_registers[:3])
+    return scratch.inputs if function.name else scratch.all

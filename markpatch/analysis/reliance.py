@@ -4,17 +4,13 @@ Having seen a function, gcc keeps values in the scratch registers that it leaves
 no more than it needs (-fipa-stack-alignment). So do the callers of those callers, and they rely on it too.
 """
 
-from collections.abc import Iterator
-
 from markpatch.analysis.callers import Callers, DirectCall
 from markpatch.analysis.clobbers import Clobbers, CodeEntry
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.register_flow import RegisterFlow, Uses
 from markpatch.arch import ISAS
 from markpatch.arch.code import SCRATCH
-from markpatch.arch.scratch import NO_REGISTERS, Registers
-
-RegisterSizes = dict[str, int | None]  # None for a register whose size varies
+from markpatch.arch.scratch import NO_REGISTERS, Registers, RegisterSizes
 
 
 class Reliance:
@@ -23,6 +19,7 @@ class Reliance:
     def __init__(self, analysis: ProgramAnalysis, clobbers: Clobbers) -> None:
         self.clobbers = clobbers
         self.callers, self.flow = Callers(analysis, self.clobbers), RegisterFlow(analysis, self.clobbers)
+        self._sizes: dict[CodeEntry, RegisterSizes] = {}
         self._uses: dict[tuple[int, Registers], Uses] = {}
 
     def uses_after(self, call: DirectCall, registers: Registers) -> Uses:
@@ -32,8 +29,11 @@ class Reliance:
             self._uses[key] = self.flow.uses_from(call.instruction.isa, call.instruction.end, registers)
         return self._uses[key]
 
-    def kept_across(self, call: DirectCall, candidates: Registers) -> RegisterSizes:
-        """Return those of some registers whose values may be used after a call, with how many bytes of each."""
+    def kept_across(self, call: DirectCall, candidates: Registers, is_thorough: bool = True) -> RegisterSizes:
+        """Return those of some registers whose values may be used after a call, with how many bytes of each.
+
+        Unless `is_thorough`, the callers' code is not followed, and they are taken to use all that they can.
+        """
         kept: RegisterSizes = {}
         waiting, followed = [(call, candidates)], dict[int, Registers]()
         while waiting:
@@ -43,19 +43,40 @@ class Reliance:
             if not registers:
                 continue
             followed[address] = followed.get(address, NO_REGISTERS) | registers
-            uses = self.uses_after(call, registers)
-            possible = uses.inputs | uses.returned & (scratch.results if call.caller else scratch.basic)
-            origins = self.flow.origins
-            for name in uses.read | {name for name in possible if origins(call.caller, call.instruction, name)}:
-                kept[name] = wider(kept.get(name, 0), scratch.size_of(name, self._operands(call)))
-            if uses.returned:
-                waiting += [(outer, uses.returned) for outer in self._outer_calls(call, uses.returned)]
-        return kept
+            if is_thorough:
+                uses = self.uses_after(call, registers)
+            else:
+                uses = Uses(read=registers & scratch.basic.union(self._unusual_sizes(call)), returned=registers)
+            outer_calls = self._outer_calls(call, uses.returned)
+            possible = uses.inputs | uses.returned & self._unseen_results(call, has_outer_calls=bool(outer_calls))
+            with_values = {
+                name for name in possible - uses.read if self.flow.origins(call.caller, call.instruction, name)
+            }
+            for name in uses.read | with_values:
+                sizes = self._unusual_sizes(call) if name in scratch.vectors or name not in scratch.basic else {}
+                kept[name] = wider(kept.get(name, 0), sizes.get(name, scratch.size_of(name)))
+            waiting += [(outer, uses.returned) for outer in outer_calls]
+        return {name: size for name, size in kept.items() if size != 0}
 
-    def _operands(self, call: DirectCall) -> Iterator[str]:
-        """Yield the operands of all of a caller's instructions, or of those after the call if it has no bounds."""
+    def _unseen_results(self, call: DirectCall, has_outer_calls: bool) -> Registers:
+        """Return the registers that may be used after a caller returns, other than as its own callers show.
+
+        Those show whether a register that the caller never writes holds a floating-point or a second result.
+        """
+        scratch, caller = SCRATCH[call.instruction.isa], call.caller
+        if caller is None:
+            return scratch.basic
+        if not has_outer_calls:
+            return scratch.results
+        written = self.clobbers.written(CodeEntry(caller.isa, caller.entry))
+        return scratch.results & written | {ISAS[caller.isa].result_register}
+
+    def _unusual_sizes(self, call: DirectCall) -> RegisterSizes:
+        """Return those of all of a caller's code, or of the code after the call if it has no bounds."""
         start = CodeEntry(call.instruction.isa, call.caller.entry if call.caller else call.instruction.end)
-        return (instruction.operands for instruction in self.clobbers.instructions(start))
+        if start not in self._sizes:
+            self._sizes[start] = SCRATCH[start.isa].unusual_sizes(self.clobbers.instructions(start))
+        return self._sizes[start]
 
     def _outer_calls(self, call: DirectCall, registers: Registers) -> list[DirectCall]:
         """Return the calls of a caller, unless it overwrites all of some registers."""

@@ -13,6 +13,7 @@ from markpatch.classes import NamedTuple
 
 Registers = frozenset[str]
 NO_REGISTERS = Registers()
+RegisterSizes = dict[str, int | None]  # in bytes; None for a register whose size varies
 
 
 class RegisterUse(NamedTuple):
@@ -37,18 +38,30 @@ class ScratchRegisters(abc.ABC):
 
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
+        self._uses: dict[tuple[bytes, str | None], RegisterUse] = {}  # Compilers repeat themselves.
 
     @abc.abstractmethod
     def named_in(self, text: str) -> Registers:
         """Return the scratch registers that some operands mention."""
 
-    @abc.abstractmethod
     def use(self, instruction: Instruction) -> RegisterUse:
         """Return what an instruction itself does, leaving out whatever it calls."""
+        key = instruction.code, instruction.condition_name if instruction.block else None
+        if key not in self._uses:
+            self._uses[key] = self.find_use(instruction)
+        return self._uses[key]
 
     @abc.abstractmethod
-    def size_of(self, register: str, operands: Iterable[str]) -> int | None:
-        """Return how many bytes of a register a function with these operands can use, or None if that varies."""
+    def find_use(self, instruction: Instruction) -> RegisterUse:
+        """Work out the result of `use`."""
+
+    @abc.abstractmethod
+    def size_of(self, register: str) -> int:
+        """Return how many bytes of a register ordinary code uses."""
+
+    def unusual_sizes(self, code: Iterable[Instruction]) -> RegisterSizes:
+        """Return the registers of which a function uses another number of bytes, or which not every processor has."""
+        return {}
 
     def may_keep_registers(self, call: Instruction, before: bytes) -> bool:
         """Return whether a compiler may know what an indirect call leaves alone, as for that of a TLS descriptor.

@@ -137,6 +137,8 @@ class _Planner:
         """Tell the finder of an insertion before any site is chosen, so that no other site gets in its way."""
         finder, point = self._finder, insertion.point
         self._note_need(point.address, insertion)
+        for jump in point.skipped_by:  # Without symbols, nothing else may show that an instruction starts there.
+            finder.needs.setdefault(jump, Need(point.isa))
         if insertion.payload.branch_targets:
             finder.new_branch_targets |= insertion.payload.branch_targets
         if point.address in finder.fixed and displaces_nop(point, self._is_running):

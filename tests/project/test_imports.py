@@ -25,7 +25,7 @@ ON_DEMAND = (
     "markpatch.targets.process.live_patches",
     *("markpatch.patching.linked_fixes", "markpatch.patching.wrappers"),
     *("markpatch.patching.calls", "markpatch.patching.copies", "markpatch.patching.signatures"),
-    *("markpatch.analysis.function_uses", "markpatch.analysis.reliance", "markpatch.analysis.register_flow"),
+    "markpatch.analysis.function_uses",
     *("markpatch.patching.fixes", "markpatch.targets.file.imports"),
     "markpatch.patching.probes.marker_table",
     *("markpatch.targets.unwind.index", "markpatch.demangling", "markpatch.probes.namesakes"),
@@ -43,7 +43,7 @@ FOR_SOME_PROBES = (
     "markpatch.analysis.plt",
     "markpatch.elf.compression",
     *("markpatch.dwarf", "markpatch.probes.values", "markpatch.tracing.control.marker_hooks"),
-    *(f"markpatch.patching.tactics.{name}" for name in ("lone_returns", "page_ends", "search")),
+    *(f"markpatch.patching.tactics.{name}" for name in ("lone_returns", "page_ends", "search", "whole_paths")),
 )
 FOR_COMPILING = "markpatch.native.cache", "pathlib", "shutil", "subprocess"
 NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess", "threading"

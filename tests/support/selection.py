@@ -22,6 +22,7 @@ ON_EVERY_ISA = {
     "objects_matrix::build",
     "patch::patched_programs_run",
     "call_patches::every_register_is_kept",
+    "wrapped_entries::each_call_enters_the_wrapper_once",
     "fence_anywhere::a_fenced_file_can_be_fenced_and_switched",
     "usdt_patching::every_operand_form",
     "own_unwinder::probes_in_a_file",
@@ -74,6 +75,7 @@ PAIRWISE = {
 # Of these, which cost more for each case, only enough cases run for each value of each parameter to occur once.
 EACH_VALUE = {
     "linked_fixes::a_fix_imports_what_the_target_does_not",
+    "wrapped_imports::each_form_of_plt",
     "unwinding::gdb_unwinds_from_each_instruction_of_a_patched_probe",
     "trace_privileges::a_worker_cannot_reach_its_parents_events",
     "objects_matrix::build",

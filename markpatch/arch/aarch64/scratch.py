@@ -7,10 +7,11 @@ from collections.abc import Iterable
 
 from markpatch.arch.aarch64 import AARCH64
 from markpatch.arch.neutral import Instruction, Trait, split_operands
-from markpatch.arch.scratch import NO_REGISTERS, Registers, RegisterUse, ScratchRegisters, numbered
+from markpatch.arch.scratch import NO_REGISTERS, Registers, RegisterSizes, RegisterUse, ScratchRegisters, numbered
 from markpatch.regexes import regex
 
 _REGISTER, _SCALABLE = regex(r"\b([xwbhsdqvzp])(\d+)\b"), regex(r"\b[zp]\d+\b")
+_SCALABLE_GROUP = 2  # bits 25 to 28 of an SVE instruction
 _HALF_PRESERVED = range(8, 16)
 _MERGING = regex(r"movk|bfi|bfc|bfm|bfxil|cas\w*|(?:[su]q)?(?:inc|dec)\w+")  # They read their first operand too.
 _REPLACING_VECTOR = regex(r"movi?|mvni|fmov|dup|f?add|f?sub|f?mul|fdiv|eor|and|ld1r?")
@@ -35,7 +36,7 @@ class _AArch64Scratch(ScratchRegisters):
         )
         return self.all.intersection(names)
 
-    def use(self, instruction: Instruction) -> RegisterUse:
+    def find_use(self, instruction: Instruction) -> RegisterUse:
         name, operands = instruction.mnemonic, split_operands(instruction.operands)
         written = self.all.intersection(register for register, _ in instruction.sets)
         if instruction.traits & Trait.SYSTEM_CALL:
@@ -50,11 +51,12 @@ class _AArch64Scratch(ScratchRegisters):
             return RegisterUse(self.named_in(instruction.operands), written, NO_REGISTERS)
         return RegisterUse(self.named_in(" ".join(operands[count:])), written, self.named_in(first))
 
-    def size_of(self, register: str, operands: Iterable[str]) -> int | None:
-        if register[0] == "x":
-            return 8
-        is_scalable = register[0] == "p" or f"z{register[1:]}" in _SCALABLE.findall(" ".join(operands))
-        return None if is_scalable else 16
+    def size_of(self, register: str) -> int:
+        return 8 if register[0] == "x" else 16
+
+    def unusual_sizes(self, code: Iterable[Instruction]) -> RegisterSizes:
+        operands = " ".join(each.operands for each in code if each.code[3] >> 1 & 15 == _SCALABLE_GROUP)
+        return dict.fromkeys(self.named_in(" ".join(_SCALABLE.findall(operands))))
 
     def may_keep_registers(self, call: Instruction, before: bytes) -> bool:
         return int.from_bytes(before[-4:], "little") & 0xFFC003FF == 0x91000000  # add x0, x0, #offset

@@ -3,8 +3,6 @@
 A vector register is taken as its smallest parts that have names: s0 to s15, and d16 to d31.
 """
 
-from collections.abc import Iterable
-
 from markpatch.arch.arm import ARM
 from markpatch.arch.neutral import Instruction, Trait, split_operands
 from markpatch.arch.scratch import NO_REGISTERS, Registers, RegisterUse, ScratchRegisters, numbered
@@ -39,7 +37,7 @@ class _ArmScratch(ScratchRegisters):
     def named_in(self, text: str) -> Registers:
         return self.all & NO_REGISTERS.union(*(_parts(kind, int(number)) for kind, number in _REGISTER.findall(text)))
 
-    def use(self, instruction: Instruction) -> RegisterUse:
+    def find_use(self, instruction: Instruction) -> RegisterUse:
         name, operands = instruction.mnemonic, split_operands(instruction.operands)
         named, set_names = self.named_in(instruction.operands), [register for register, _ in instruction.sets]
         written = _CORE.intersection(set_names)
@@ -61,7 +59,7 @@ class _ArmScratch(ScratchRegisters):
         replaced = first if instruction.condition is None else NO_REGISTERS
         return RegisterUse(self.named_in(" ".join(operands[count:])), written, replaced, disturbed)
 
-    def size_of(self, register: str, operands: Iterable[str]) -> int | None:
+    def size_of(self, register: str) -> int:
         return 8 if register[0] == "d" else 4
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 
 from markpatch.arch.neutral import Instruction, Transfer, split_operands
-from markpatch.arch.scratch import NO_REGISTERS, Registers, RegisterUse, ScratchRegisters, numbered
+from markpatch.arch.scratch import NO_REGISTERS, Registers, RegisterSizes, RegisterUse, ScratchRegisters, numbered
 from markpatch.arch.x86 import I386, X86_64
 from markpatch.arch.x86.operands import REGISTERS
 from markpatch.regexes import regex
 
 _WORD, _VECTOR_OR_MASK = regex(r"\b[a-z]\w+"), regex(r"(?:[xyz]mm|k)(\d+)")
 _LOADS_FAR_ADDRESS = regex(rb"(?s)[\x48\x49][\xb8-\xbf]....(?:\0{4}|\xff{4})")  # a movabs of what needs none
+_VEX = regex(rb"[\x64\x65\x67]*[\x62\xc4\xc5]")
+_VEX_OR_SSE = regex(rb"[\x64-\x67\xf2\xf3]*(?:[\x62\xc4\xc5]|\x0f[^\x80-\x9f])")
 # These give their first operand a value that does not depend on its old one. So does any other that has a `v` before
 # it and three operands, unless it accumulates.
 _REPLACING = regex(
@@ -36,10 +38,12 @@ _IMPLIED = (
 class _X86Scratch(ScratchRegisters):
     """What the two modes share."""
 
+    has_vectors_always = True  # If not, code that names none may be for a processor without them.
+
     def named_in(self, text: str) -> Registers:
         return self.all.intersection(map(_whole, _WORD.findall(text)))
 
-    def use(self, instruction: Instruction) -> RegisterUse:
+    def find_use(self, instruction: Instruction) -> RegisterUse:
         *prefixes, name = instruction.mnemonic.split()
         operands = split_operands(instruction.operands)
         if name == "nop":
@@ -64,13 +68,20 @@ class _X86Scratch(ScratchRegisters):
         implied += ["rcx"] * any(prefix.startswith("rep") and bool(operands) for prefix in prefixes)
         return self.named_in(" ".join(operands)) | self.all.intersection(implied)
 
-    def size_of(self, register: str, operands: Iterable[str]) -> int | None:
-        if register not in self.vectors:
-            return 8 if register[0] == "k" else self.isa.pointer_size
-        words = set(_WORD.findall(" ".join(operands)))
-        if int(register[1:]) >= 16 or f"zmm{register[1:]}" in words:
-            return 64
-        return 32 if f"ymm{register[1:]}" in words else 16
+    def size_of(self, register: str) -> int:
+        return 16 if register in self.vectors else self.isa.pointer_size
+
+    def unusual_sizes(self, code: Iterable[Instruction]) -> RegisterSizes:
+        pattern = _VEX if self.has_vectors_always else _VEX_OR_SSE  # Lifting every instruction would be slow.
+        words = _WORD.findall(" ".join(each.operands for each in code if pattern.match(each.code)))
+        names = sorted(filter(_VECTOR_OR_MASK.fullmatch, set(words)))
+        sizes: RegisterSizes = {} if names or self.has_vectors_always else dict.fromkeys(self.vectors, 0)
+        for name in names:  # The widest name of each register comes last.
+            if (register := _whole(name)) not in self.basic:
+                sizes[register] = 8 if name[0] == "k" else 64
+            elif name[0] != "x":
+                sizes[register] = 32 if name[0] == "y" else 64
+        return sizes
 
     def may_keep_registers(self, call: Instruction, before: bytes) -> bool:
         if call.operands in REGISTERS:  # The large code model makes every call so.
@@ -115,6 +126,7 @@ class _Amd64Scratch(_X86Scratch):
 class _I386Scratch(_X86Scratch):
     """The scratch registers of i386. Only vectors are passed in any, unless the convention is private."""
 
+    has_vectors_always = False
     vectors = numbered("v", range(8))
     basic = vectors | {"rax", "rcx", "rdx"}
     all = basic | numbered("k", range(8))

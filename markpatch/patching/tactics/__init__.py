@@ -5,7 +5,7 @@ raises CannotPatchError and has claimed nothing.
 
 The tactics of `plain_sites` are quick, and do for nearly every instruction. Where they fail, the planner comes back
 once the other sites have been chosen, and tries the rest: `search`, which combines most of this package, and then two
-for sites with a single byte to write, `lone_returns` and `page_ends`.
+for sites with a single byte to write, `lone_returns` and `page_ends`. At a wrapper's jump, `whole_paths` is first.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -25,6 +25,10 @@ def tactics_for(insertion: Insertion, is_running: bool, is_thorough: bool) -> Se
     # There may be tens of thousands of functions, so for those the first site will do.
     quick = least_disruptive_site if is_running and not insertion.group.is_function else first_site
     if not is_thorough:
+        if insertion.payload.leaves:
+            from markpatch.patching.tactics.whole_paths import whole_path
+
+            return [whole_path, quick]
         return [quick]
     from markpatch.patching.tactics.lone_returns import fall_into_next_site
     from markpatch.patching.tactics.page_ends import jump_by_next_byte

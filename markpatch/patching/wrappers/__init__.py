@@ -4,6 +4,7 @@ wrapper_set.py   holds the wrappers of one patch, and takes them through the ste
 targets.py       finds each F: a function of the file, or an import
 entries.py       diverts a function's entry, and finds `__real_F` in its trampoline
 imports.py       diverts the file's own uses of an import
+pairs.py         knows a function and its wrapper: their code, and their prototypes
 routes.py        decides which calls need a thunk, since their callers rely on what F leaves alone
 conventions.py   recognises a function whose compiler has changed how it is called
 prototypes.py    reads from debug information where the arguments and the result are

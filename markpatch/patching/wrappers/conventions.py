@@ -46,7 +46,7 @@ def check_nothing_dropped(pair: WrapperPair) -> None:
     uses = flow.uses_from(*pair.original, registers)
     unused = registers - uses.read - uses.pushed - (uses.returned & (pair.prototype.result_registers or NO_REGISTERS))
     if not pair.is_local:  # Then its arguments keep their places, but callers in its own file need not set them.
-        unused &= pair.wrapper_flow.uses_from(*pair.wrapper, registers).inputs
+        unused &= pair.read_by_wrapper(registers) | pair.wrapper_flow.uses_from(*pair.wrapper, registers).passed
     for name in sorted(unused):
         # One that it may hand on to another function needs only to have a value.
         is_set = bool if name in uses.passed else lambda origins: Provenance.UNREAD_WRITE in origins
@@ -70,10 +70,12 @@ def adaptation_for(pair: WrapperPair) -> Adaptation | None:
     taken = _register_arguments(pair, calls, possible)
     if not taken or _is_declared_so(pair, possible):
         return None
-    if pair.prototype is None:
-        raise pair.refusal(f"{_PRIVATE}; compile the FIX with -g, so that they can be moved")
     fitting = [each for each in conventions if taken <= set(each.registers)]
     convention = next((each for each in fitting if (each.compiler == "clang") == pair.may_be_by_clang), None)
+    if pair.prototype is None:
+        if adaptation := convention and _adaptation_from_code(pair, convention, taken):
+            return adaptation
+        raise pair.refusal(f"{_PRIVATE}; compile the FIX with -g, so that they can be moved")
     adaptation = convention and _adaptation(pair, convention)
     moved = {name for name, _ in adaptation.to_original.loaded} if adaptation else set()
     if not taken <= moved or not all(all(_origins(pair, calls, name)) for name in moved):
@@ -96,11 +98,14 @@ def _register_arguments(pair: WrapperPair, calls: Sequence[DirectCall], possible
         return taken
     origins = {name: _origins(pair, calls, name) for name in possible}
     for name, each_call in origins.items():
-        is_set_for_it = (
+        is_set_for_it = [
             own == {Provenance.UNREAD_WRITE} and not _is_used_after(pair, call, name)
             for call, own in zip(calls, each_call, strict=True)
-        )
-        taken |= {name} if all(each_call) and any(is_set_for_it) else set()
+        ]
+        if name in uses.pushed:
+            taken |= {name} if all(each_call) and any(is_set_for_it) else set()
+        elif all(is_set_for_it) and pair.stack_used_by_original == 0:  # It ignores the argument.
+            taken |= {name}
     # A push may be that of an argument for another function, or only move the stack pointer.
     if not taken and not declared and any(all(origins[name]) for name in uses.pushed):
         raise pair.refusal("without debug information, it is not known whether it takes arguments in registers")
@@ -118,7 +123,24 @@ def _is_used_after(pair: WrapperPair, call: DirectCall, register: str) -> bool:
 def _is_declared_so(pair: WrapperPair, possible: Registers) -> bool:
     """Return whether the wrapper takes arguments in registers too, as an attribute can make it."""
     declared = pair.wrapper_prototype.located_in if pair.wrapper_prototype else NO_REGISTERS
-    return bool(declared & possible or pair.wrapper_flow.uses_from(*pair.wrapper, possible).read)
+    return bool(declared & possible or pair.read_by_wrapper(possible))
+
+
+def _adaptation_from_code(pair: WrapperPair, convention: PrivateConvention, taken: Registers) -> Adaptation | None:
+    """Return the thunks for a pair with no prototype, if its code shows that the first words are those in registers.
+
+    That holds unless an argument has gone to the stack while a register was free, as a floating-point one does.
+    """
+    word, registers = pair.elf.pointer_size, convention.registers
+    on_stack, in_wrapper, popped = pair.stack_used_by_original, pair.stack_used_by_wrapper, pair.popped_by_wrapper or 0
+    if on_stack is None or in_wrapper is None or (popped and convention.splits_arguments):
+        return None
+    count = -(-max(on_stack, in_wrapper - word * len(registers), 0) // word)
+    if count and registers[-1] not in taken:
+        return None
+    loaded = tuple((name, index) for index, name in enumerate(registers))
+    to_original = Thunk((), range(len(registers), len(registers) + count), loaded, popped)
+    return Adaptation(Thunk((), (*registers, *range(count))), to_original)
 
 
 def _adaptation(pair: WrapperPair, convention: PrivateConvention) -> Adaptation | None:
@@ -131,7 +153,7 @@ def _adaptation(pair: WrapperPair, convention: PrivateConvention) -> Adaptation 
     sources: list[int | str] = []  # where each word of the standard arguments is under the private convention
     for kind in kinds:
         count = -(-kind.size // word)
-        if not _is_plain(kind, convention, has_registers=bool(free), offset=len(private_stack) * word):
+        if not _is_plain(kind, convention, offset=len(private_stack) * word):
             return None
         fits = not kind.is_float and (convention.splits_arguments or count <= len(free))
         registers = free[:count] if fits else []
@@ -144,8 +166,6 @@ def _adaptation(pair: WrapperPair, convention: PrivateConvention) -> Adaptation 
     return Adaptation(Thunk((), tuple(sources)), Thunk((), tuple(private_stack), loaded, word * is_hidden))
 
 
-def _is_plain(kind: ArgumentKind, convention: PrivateConvention, has_registers: bool, offset: int) -> bool:
+def _is_plain(kind: ArgumentKind, convention: PrivateConvention, offset: int) -> bool:
     """Return whether an argument takes just its own words. clang takes records apart, and aligns a double."""
-    if convention.splits_arguments:
-        return kind.parts is None and not (kind.is_float and offset % kind.size)
-    return kind.parts is None or not has_registers
+    return not convention.splits_arguments or (kind.parts is None and not (kind.is_float and offset % kind.size))

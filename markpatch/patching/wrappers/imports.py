@@ -37,9 +37,8 @@ class ImportUses:
         self._pointers = [each for each in pointers if each.type == kinds.got or not self._addend(each)]
         if not self._entry and not self._pointers:
             raise refusal(elf, self._name, "the file imports it, but never uses it")
-        for start, end in self._spans():
-            if elf.is_code(start) and (why := code_map.pins.reason(start, end)):
-                raise refusal(elf, self._name, f"its use at {start:#x} cannot be changed: {why}")
+        if self._entry and (why := code_map.pins.reason(self._entry.address, self._entry.end)):
+            raise refusal(elf, self._name, f"its PLT entry cannot be changed: {why}")
 
     def _relocations_against(self, index: int) -> list[Relocation]:
         size, found = self._elf.pointer_size, dict[int, Relocation]()
@@ -67,9 +66,6 @@ class ImportUses:
         if first is None or len(first.code) < WRAPPER_CODE[isa].encoder.jump_size:
             raise refusal(self._elf, self._name, "its PLT entry cannot be found, or has an unusual form")
         return first
-
-    def _spans(self) -> list[tuple[int, int]]:
-        return [(self._entry.address, self._entry.end)] if self._entry else []
 
     def steps(self, image: Image, space: CodeSpace, wrapper: int) -> list[SetBytes]:
         """Return the changes to a file, or to the module that a process has of it, given a pointer to the wrapper."""
@@ -100,7 +96,10 @@ class ImportUses:
         entry = SetBytes(
             f"{self._name} (relocation)", relocation.entry, self._elf.read(relocation.entry, len(new)), new, *texts
         )
-        return [entry] if has_addend else [entry, self._pointer_step(self._elf, "pointer", relocation.address, wrapper)]
+        if has_addend and not self._elf.holds(relocation.address, size):
+            return [entry]
+        # The word is written even where the addend is not in it, so that another patch finds it taken.
+        return [entry, self._pointer_step(self._elf, "pointer", relocation.address, wrapper)]
 
     def _pointer_step(self, image: Image, what: str, address: int, pointer: int) -> SetBytes:
         size, texts = self._elf.pointer_size, (self._name, f"__wrap_{self._name}")

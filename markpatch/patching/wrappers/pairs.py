@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import TYPE_CHECKING
 
 from markpatch.analysis.clobbers import Clobbers, CodeEntry
 from markpatch.analysis.listing import Role
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
-from markpatch.arch.code import SCRATCH
+from markpatch.analysis.reachable import reachable
+from markpatch.analysis.register_flow import RegisterFlow
+from markpatch.analysis.reliance import Reliance
+from markpatch.analysis.stack_arguments import stack_argument_size
+from markpatch.arch.code import SCRATCH, WRAPPER_CODE
 from markpatch.arch.neutral import Transfer
 from markpatch.arch.scratch import Registers
 from markpatch.elf.file import ElfFile
@@ -20,8 +25,6 @@ from markpatch.patching.fixes.reading import REAL_PREFIX
 from markpatch.patching.wrappers.targets import WrappedFunction, refusal
 
 if TYPE_CHECKING:
-    from markpatch.analysis.register_flow import RegisterFlow
-    from markpatch.analysis.reliance import Reliance
     from markpatch.patching.wrappers.prototypes import Prototype
 
 
@@ -32,10 +35,11 @@ class WrapperPair:
         """`analysis` is that of the target, and `symbol` the wrapper's in `fix`."""
         self.name, self.elf, self.function = wrapped
         self._analysis, self._fix = analysis, fix
+        self._fix_analysis = ProgramAnalysis(Program(fix))
         self.original = CodeEntry(self.function.isa, self.function.entry)
         self.wrapper = CodeEntry(fix.architecture.isa_of_pointer(symbol.value).name, fix.code_address(symbol.value))
         self.scratch = SCRATCH[self.function.isa]
-        self.clobbers = Clobbers(analysis.program)
+        self.clobbers = Clobbers(analysis)
 
     def refusal(self, why: str) -> RefusedError:
         """Return the error for a pair that cannot be joined."""
@@ -44,8 +48,6 @@ class WrapperPair:
     @functools.cached_property
     def reliance(self) -> Reliance:
         """The analysis of the target's callers."""
-        from markpatch.analysis.reliance import Reliance
-
         return Reliance(self._analysis, self.clobbers)
 
     @functools.cached_property
@@ -57,7 +59,7 @@ class WrapperPair:
         branches = self.clobbers.instructions(self.original, Role.JUMP_OUT)
         targets = (branch.target for branch in branches if branch.transfer is Transfer.JUMP)
         has_tail_call = any(target not in self.function for target in targets if isinstance(target, int))
-        return Clobbers(Program(self._fix), () if has_tail_call else [REAL_PREFIX + self.name])
+        return Clobbers(self._fix_analysis, () if has_tail_call else [REAL_PREFIX + self.name])
 
     @functools.cached_property
     def touched_by_wrapper(self) -> Registers:
@@ -65,12 +67,19 @@ class WrapperPair:
         return self._fix_clobbers.touched(self.wrapper)
 
     @functools.cached_property
-    def wrapper_flow(self) -> RegisterFlow:
-        """The flow of registers through the FIX, in which a call of the original leaves all as they are."""
-        from markpatch.analysis.register_flow import RegisterFlow
+    def _fix_clobbers_alone(self) -> Clobbers:
+        """The analysis of the FIX in which a call of the original always leaves every register as it is."""
+        return Clobbers(self._fix_analysis, [REAL_PREFIX + self.name])
 
-        program = self._fix_clobbers.program
-        return RegisterFlow(ProgramAnalysis(program), Clobbers(program, [REAL_PREFIX + self.name]))
+    @functools.cached_property
+    def wrapper_flow(self) -> RegisterFlow:
+        """The flow of registers through the FIX."""
+        return RegisterFlow(self._fix_analysis, self._fix_clobbers_alone)
+
+    def read_by_wrapper(self, registers: Registers) -> Registers:
+        """Return those of some registers whose values at its entry the wrapper's own instructions use."""
+        flow = RegisterFlow(self._fix_analysis, Clobbers(self._fix_analysis))
+        return flow.uses_from(*self.wrapper, registers).read
 
     @functools.cached_property
     def wrapper_prototype(self) -> Prototype | None:
@@ -87,6 +96,34 @@ class WrapperPair:
         """The prototype that the two share, if either has debug information."""
         return self.wrapper_prototype or self.original_prototype
 
+    @functools.cached_property
+    def stack_size(self) -> int | None:
+        """At least as many bytes as the two use of the standard convention's stack arguments, if that is fixed."""
+        if self.prototype:
+            return self.prototype.stack_size
+        sizes = self.stack_used_by_original, self.stack_used_by_wrapper
+        return None if sizes[0] is None or sizes[1] is None else max(sizes[0], sizes[1])
+
+    @property
+    def stack_used_by_original(self) -> int | None:
+        """How many bytes of stack arguments the original's code uses, if that can be told."""
+        return stack_argument_size(self.clobbers, self.original, may_hand_on=False)
+
+    @property
+    def stack_used_by_wrapper(self) -> int | None:
+        """The same for the wrapper, apart from those that it leaves in place for the original."""
+        return stack_argument_size(self._fix_clobbers_alone, self.wrapper, may_hand_on=True)
+
+    @property
+    def popped_by_wrapper(self) -> int | None:
+        """How many bytes of arguments the wrapper takes off the stack, or None if it has no return of its own."""
+        return _popped_by(self._fix_clobbers_alone, self.wrapper)
+
+    @property
+    def popped_by_original(self) -> int | None:
+        """The same for the original."""
+        return _popped_by(self.clobbers, self.original)
+
     @property
     def is_local(self) -> bool:
         """Whether a compiler may have seen every call of the original, and so have changed how it is called."""
@@ -99,6 +136,14 @@ class WrapperPair:
         if b"clang" not in self.elf.contents_named(".comment") + self.elf.symbol_file.contents_named(".comment"):
             return False
         return not (self.original_prototype and self.original_prototype.is_by_gcc)
+
+
+def _popped_by(clobbers: Clobbers, function: CodeEntry) -> int | None:
+    """Return how many bytes a function's own return pops, or else that of a function which it jumps to."""
+    reached = reachable(clobbers.program, *function, clobbers.is_own_code)
+    returns = (each for each in reached if each.transfer is Transfer.RETURN)
+    own = (each for each in clobbers.instructions(function, Role.RETURN) if each.transfer is Transfer.RETURN)
+    return next(map(WRAPPER_CODE[function.isa].popped_by, itertools.chain(own, returns)), None)
 
 
 def _prototype(elf: ElfFile, function: CodeEntry) -> Prototype | None:

@@ -58,7 +58,7 @@ def _prototype_of(function: Entry, isa: IsaName, address: int) -> Prototype:
     else:
         stack_size = _size_if_all_on_stack(types, word)
     return Prototype(
-        known if is_whole else None,
+        known if is_whole and not any(map(_may_be_lone_float, types)) else None,
         scratch.named_in(registers),
         None if is_variadic(function) else stack_size,
         _result_registers(function, result, convention, isa),
@@ -67,6 +67,12 @@ def _prototype_of(function: Entry, isa: IsaName, address: int) -> Prototype:
         _entry_registers(function, isa, address),
         is_by_gcc(function),
     )
+
+
+def _may_be_lone_float(declared: Type) -> bool:
+    """Return whether a type may be a record of one floating-point number, which gcc can pass as that number."""
+    members = declared.members if declared.category is Category.RECORD else []
+    return len(members) == 1 and members[0].type.category in (Category.FLOAT, Category.RECORD, Category.ARRAY)
 
 
 def _size_if_all_on_stack(types: list[Type], word: int) -> int | None:

@@ -7,18 +7,17 @@ The cheap questions come first, since for most functions one of them settles tha
 from collections.abc import Iterable, Sequence
 
 from markpatch.analysis.callers import DirectCall, UnknownCallersError
-from markpatch.analysis.listing import Role
 from markpatch.analysis.register_flow import Provenance
-from markpatch.analysis.reliance import RegisterSizes, wider
+from markpatch.analysis.reliance import wider
 from markpatch.arch import ISAS
 from markpatch.arch.code import WRAPPER_CODE
-from markpatch.arch.neutral import Transfer
-from markpatch.arch.scratch import NO_REGISTERS, Registers
+from markpatch.arch.scratch import NO_REGISTERS, Registers, RegisterSizes
 from markpatch.arch.wrapping import MOST_STACK_BYTES, KeptRegister, Thunk
 from markpatch.classes import NamedTuple
 from markpatch.patching.wrappers.conventions import Adaptation, adaptation_for, check_nothing_dropped
 from markpatch.patching.wrappers.pairs import WrapperPair
 
+_MOST_FOLLOWED = 8  # calls after which the registers are followed, if one of them needs a thunk
 _WIDEST_BASIC = 16  # bytes of a register that every processor has
 _WITH_DEBUG_INFORMATION = "compile the FIX with -g"
 
@@ -43,7 +42,7 @@ def plan_route(pair: WrapperPair) -> Route:
     """Return the route for a wrapper. Raises RefusedError if no thunk can keep its callers right."""
     check_nothing_dropped(pair)
     adaptation = adaptation_for(pair)
-    needs = [each for each in _needs_of_callers(pair, adaptation) if each.kept or each.may_misalign]
+    needs = _needs_of_callers(pair, adaptation)
     if results := _kept_results(pair, needs):
         needs = [each._replace(kept=_without(each.kept, results)) for each in needs]
         needs = [each for each in needs if each.kept or each.may_misalign]
@@ -52,26 +51,32 @@ def plan_route(pair: WrapperPair) -> Route:
         return Route(adaptation.to_wrapper._replace(kept=all_kept), {}, adaptation.to_original)
     if not needs:
         return Route(None, {})
-    word, popped = pair.elf.pointer_size, _popped_bytes(pair)
-    stack_size = pair.prototype.stack_size if pair.prototype else None
+    popped, stack_size = _popped_bytes(pair), pair.stack_size
     # Wide registers may be those of a caller that runs only on a processor which has them.
     is_basic = all(each.name in pair.scratch.basic and each.size <= _WIDEST_BASIC for each in all_kept)
     if stack_size is not None and (is_basic or needs[0].call is None):
         return Route(Thunk(all_kept, range(_words(pair, stack_size)), popped=popped), {})
     thunks = {}
     for call, kept, _ in needs:
-        if call is None or (stack_size is None and (use := pair.reliance.callers.stack_use(call)) is None):
-            raise pair.refusal(
-                "its callers may keep values in registers, and it is not known how many arguments they pass on the "
-                "stack" + ("" if pair.prototype else f"; {_WITH_DEBUG_INFORMATION}")
-            )
-        size = use.size // word * word if stack_size is None and use else stack_size or 0
+        size = _stack_of_caller(pair, call) if stack_size is None else stack_size
+        assert call
         thunks[call.return_address] = Thunk(_kept_registers(pair, [kept]), range(_words(pair, size)), popped=popped)
     return Route(None, thunks)
 
 
+def _stack_of_caller(pair: WrapperPair, call: DirectCall | None) -> int:
+    """Return the size of a caller's frame, which holds any arguments that it passes on the stack."""
+    use = pair.reliance.callers.stack_use(call) if call else None
+    if use is None:
+        raise pair.refusal(
+            "its callers may keep values in registers, and it is not known how many arguments they pass on the stack"
+            + ("" if pair.prototype else f"; {_WITH_DEBUG_INFORMATION}")
+        )
+    return use.size - use.size % pair.elf.pointer_size
+
+
 def _needs_of_callers(pair: WrapperPair, adaptation: Adaptation | None) -> list[_CallerNeeds]:
-    """Return what each direct call relies on, of what the wrapper may change."""
+    """Return the direct calls that rely on something which the wrapper may change."""
     scratch = pair.scratch
     if pair.clobbers.tree(pair.original).is_opaque:
         return []
@@ -80,16 +85,17 @@ def _needs_of_callers(pair: WrapperPair, adaptation: Adaptation | None) -> list[
     alignment = WRAPPER_CODE[pair.original.isa].relaxed_alignment if touched & scratch.vectors else None
     if not at_risk and not alignment:
         return []
-    reliance = pair.reliance
+    reliance, needs = pair.reliance, list[_CallerNeeds]()
     try:
-        return [
-            _CallerNeeds(
-                call, reliance.kept_across(call, at_risk), bool(alignment and reliance.may_misalign(call, alignment))
-            )
-            for call in reliance.callers.calls_of(pair.original)
-        ]
+        for count, call in enumerate(reliance.callers.calls_of(pair.original)):
+            # Once there has to be a thunk, it costs little for it to save more than it must.
+            is_thorough = count < _MOST_FOLLOWED or not needs
+            kept = reliance.kept_across(call, at_risk, is_thorough)
+            may_misalign = bool(alignment and (not is_thorough or reliance.may_misalign(call, alignment)))
+            needs += [_CallerNeeds(call, kept, may_misalign)] if kept or may_misalign else []
     except UnknownCallersError:
-        return [_CallerNeeds(None, {name: scratch.size_of(name, ()) for name in at_risk & scratch.basic}, True)]
+        return [_CallerNeeds(None, {name: scratch.size_of(name) for name in at_risk & scratch.basic}, True)]
+    return needs
 
 
 def _kept_results(pair: WrapperPair, needs: Sequence[_CallerNeeds]) -> Registers:
@@ -121,16 +127,19 @@ def _possible_results(pair: WrapperPair, needs: Sequence[_CallerNeeds]) -> Regis
     written = scratch.results & pair.clobbers.written(pair.original)
     if any(reliance.uses_after(call, written).read for call in calls):
         return meant
-    # The original has no result, or else returns its first argument.
+    # The original has no result, or else returns its first argument. If that is a float, the wrapper reads it.
     firsts = scratch.first_results
-    used = {name for call in calls for name in reliance.uses_after(call, firsts).read}
-    given = {
-        name
-        for call in calls
-        for name in firsts
-        if reliance.flow.origins(call.caller, call.instruction, name) - {Provenance.ELSEWHERE}
-    }
-    return meant | (used | given if calls else firsts)
+    firsts -= scratch.vectors - pair.wrapper_flow.uses_from(*pair.wrapper, firsts).read
+    return meant | {name for name in firsts if _may_be_returned_argument(pair, calls, name)}
+
+
+def _may_be_returned_argument(pair: WrapperPair, calls: Sequence[DirectCall], register: str) -> bool:
+    """Return whether some callers may pass an argument in a register, and take what is there for the result."""
+    reliance = pair.reliance
+    origins = [reliance.flow.origins(call.caller, call.instruction, register) for call in calls]
+    is_set = any(each - {Provenance.ELSEWHERE} for each in origins)
+    is_read = any(reliance.uses_after(call, Registers([register])).read for call in calls)
+    return all(origins) and (is_set or is_read or not calls)
 
 
 def _without(kept: RegisterSizes, names: Registers) -> RegisterSizes:
@@ -159,10 +168,11 @@ def _words(pair: WrapperPair, stack_size: int) -> int:
 
 def _popped_bytes(pair: WrapperPair) -> int:
     """Return how many bytes of arguments the original takes off the stack as it returns."""
-    code = WRAPPER_CODE[pair.original.isa]
     if not ISAS[pair.original.isa].stack_arguments:
         return 0
-    for instruction in pair.clobbers.instructions(pair.original, Role.RETURN):
-        if instruction.transfer is Transfer.RETURN:
-            return code.popped_by(instruction)
-    return pair.elf.pointer_size if pair.prototype and pair.prototype.has_hidden_pointer else 0
+    for popped in (pair.popped_by_original, pair.popped_by_wrapper):
+        if popped is not None:
+            return popped
+    if pair.prototype is None:
+        raise pair.refusal(f"it is not known whether it pops an argument; {_WITH_DEBUG_INFORMATION}")
+    return pair.elf.pointer_size * pair.prototype.has_hidden_pointer

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from markpatch.analysis.clobbers import callee_of
 from markpatch.analysis.go_code import GoCode, is_go
 from markpatch.analysis.program import Function
+from markpatch.arch.neutral import Transfer
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, Symbol
@@ -47,7 +49,8 @@ def find_wrapped(code_map: CodeMap, name: str, defines: Mapping[str, str | int])
             raise refusal(elf, name, f"'{place}' is an import; name the wrapper {WRAP_PREFIX}{place}")
         spot = find_place(elf.path, [elf], place)
         check_direct(spot, place)
-        return WrappedFunction(name, elf, _function_at(code_map, name, spot.address, stated_isa(elf, place)))
+        isa = stated_isa(elf, place) or _isa_by_calls(code_map, spot.address)
+        return WrappedFunction(name, elf, _function_at(code_map, name, spot.address, isa))
     defined, imported = definitions(elf, name), imports_of(elf, name)
     if len(defined) + len(imported) > 1:
         raise refusal(elf, name, _choices(elf, name, defined, imported))
@@ -104,6 +107,21 @@ def _why_missing(elf: ElfFile, name: str) -> str:
         return f"{why}; for a C++ function, give its symbol, as in --define {name}={found.name}"
     hint = near_names([elf], name)
     return f"{why}{hint}" + (f", so give --define {name}=PLACE" if hint.endswith("stripped") else "")
+
+
+def _isa_by_calls(code_map: CodeMap, address: int) -> IsaName | None:
+    """Return the mode in which direct calls enter an address, where no symbol tells what is code."""
+    program, modes = code_map.program, code_map.elf.architecture.instruction_sets
+    if program.can_sweep(modes[0].name):
+        return None
+    guesses = (
+        program.instruction(mode.name, guess)
+        for mode in modes
+        for block in program.blocks
+        for guess in program.index.branch_guesses(mode.name, block, address)
+    )
+    entered = {callee_of(call).isa for call in guesses if call and call.transfer is Transfer.CALL}
+    return entered.pop() if len(entered) == 1 else None
 
 
 def _function_at(code_map: CodeMap, name: str, address: int, isa: IsaName | None) -> Function:

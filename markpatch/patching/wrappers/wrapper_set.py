@@ -117,7 +117,7 @@ class Wrappers:
         self._note_aliases(wrapped)
 
     def _note_aliases(self, wrapped: WrappedFunction) -> None:
-        """Tell of a function's other names. A compiler or a linker gives functions with equal code one address."""
+        """Tell of a function's other names, apart from those that only add to its own."""
         name, elf, function = wrapped
         names = {symbol.name.partition("@")[0] for symbol in elf.symbols.functions_starting_at(function.entry)}
         own = name if name in names else function.name or name
