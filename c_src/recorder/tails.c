@@ -7,6 +7,9 @@
 #include "event.h"
 #include "quick.h"
 
+/* The fields of a tail target's return, before its frame. Only a target in a patch has more than the first. */
+enum { AS_INTEGER, AS_DOUBLE, AS_FLOAT };
+
 static struct handover **chain_of(struct handovers *all, uintptr_t frame)
 {
     return &all->chains[trace_bucket(frame)];
@@ -61,20 +64,26 @@ static __attribute__((noinline)) const struct trace_plan *without_result(struct 
     return markpatch_trace_cache_plan(session, key, markpatch_trace_probe_plan(session, &probe));
 }
 
-/* Writes the return event that a handover has kept. `result` is null if it is not known.
- * Each field before the frame is errno, or the result as some integer type, or unknown. */
+/* Writes the return event that a handover has kept. `results` has `known` of the target's, which may be none.
+ * Each field before the frame is errno, or the result as some type of number, or unknown. */
 static void write_return(struct trace_session *session, struct trace_writer *writer, const struct handover *handover,
-                         const uint64_t *result)
+                         const uint64_t *results, uint32_t known)
 {
-    const struct trace_plan *plan = result ? handover->plan : without_result(session, handover->plan);
+    const struct trace_plan *plan = known ? handover->plan : without_result(session, handover->plan);
     uint32_t count = handover->plan->count;
     uint64_t values[count];
-    struct trace_event event = {plan, values, 0, {0, 0}, NULL};
+    struct trace_event event = {NULL, values, 0, {0, 0}, NULL};
 
-    for (uint32_t index = 0; index < count; index++)
-        values[index] =
-            handover->plan->fields[index].type.kind == TYPE_ERRNO ? trace_errno(session) : result ? *result : 0;
+    for (uint32_t index = 0; index < count; index++) {
+        struct field_type type = handover->plan->fields[index].type;
+        uint32_t which = type.kind != TYPE_DOUBLE ? AS_INTEGER : type.size == sizeof(double) ? AS_DOUBLE : AS_FLOAT;
+
+        if (known && which >= known)
+            plan = without_result(session, handover->plan);
+        values[index] = type.kind == TYPE_ERRNO ? trace_errno(session) : which < known ? results[which] : 0;
+    }
     values[count - 1] = handover->frame;
+    event.plan = plan;
     if (plan && plan->usable)
         markpatch_trace_choose(session, writer, &event, &handover->origin);
     else
@@ -103,10 +112,14 @@ static void enter_target(struct handovers *all, uintptr_t frame)
 
 /* A tail target returns, and so does every function that has jumped to it. */
 static void leave_target(struct trace_session *session, struct trace_writer *writer, uintptr_t frame,
-                         const uint64_t *result)
+                         const struct trace_plan *plan, const uint64_t *results)
 {
+    uint32_t known = 0;
+
+    while (known + 1 < plan->count && plan->fields[known].type.kind != TYPE_UNKNOWN)
+        known++;
     for (struct handover **link = chain_of(writer->handovers, frame); *(link = next_at(link, frame));) {
-        write_return(session, writer, *link, result);
+        write_return(session, writer, *link, results, known);
         release(writer->handovers, link);
     }
 }
@@ -117,7 +130,7 @@ static void hand_over(struct trace_session *session, struct trace_writer *writer
     struct handover *handover = take(writer), **chain;
 
     if (!handover) {
-        write_return(session, writer, given, NULL);
+        write_return(session, writer, given, NULL, 0);
         return;
     }
     chain = chain_of(writer->handovers, given->frame);
@@ -140,5 +153,5 @@ void markpatch_trace_follow(struct trace_session *session, struct trace_writer *
     else if (plan->is_followed_jump)
         jump_on(writer->handovers, frame);
     else
-        leave_target(session, writer, frame, plan->fields[0].type.kind == TYPE_UNKNOWN ? NULL : &values[0]);
+        leave_target(session, writer, frame, plan, values);
 }

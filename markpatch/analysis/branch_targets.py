@@ -59,6 +59,12 @@ def _packed(addresses: Collection[int]) -> bytes:
     return array.array("Q", [address % (1 << 8 * _ADDRESS_SIZE) for address in addresses]).tobytes()
 
 
+def joined_targets(first: BranchTargets, second: BranchTargets) -> BranchTargets:
+    """Return the targets that either of two searches has found."""
+    pinned = first.pinned | second.pinned
+    return BranchTargets(_packed([*pinned, *(first.all | second.all) - pinned]), len(pinned))
+
+
 class BranchTargetFinder:
     """Finds the branch targets in the functions of one file, and caches them."""
 

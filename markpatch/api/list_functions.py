@@ -115,9 +115,9 @@ class _Lister:
                 for module in modules
                 if module.file is None
             )
-            executable = next((module.file for module in modules if module.is_executable), None)
-            libraries = [module.file for module in modules if module.file and not module.is_executable]
-            by_file = {module.file: module for module in modules}
+            by_file = {file: module for module, file in self._cache.files_as_patched(modules).items()}
+            executable = next((file for file, module in by_file.items() if module.is_executable), None)
+            libraries = [file for file in by_file if file is not executable]
             for file, keys in self._choose(executable, libraries).items():
                 probes = target.probes_of(by_file[file])
                 self._add(file, keys, function_refusals(self._cache, file, keys, probes.running_code, probes.listeners))

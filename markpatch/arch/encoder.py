@@ -49,6 +49,11 @@ class Encoder(abc.ABC):
             self.table: dict[str, str] = json.load(file)[self.isa.name]
         self._templates = {text: bytes.fromhex(code) for text, code in self.table.items()}
 
+    def distance(self, source: int, target: int) -> int:
+        """Return how far it is from one address to another, the shorter way round: addresses wrap around."""
+        half = 1 << 8 * self.isa.pointer_size - 1
+        return (target - source + half) % (2 * half) - half
+
     def fixed(self, text: str) -> bytes:
         """Return the bytes of an instruction that keystone has assembled ahead of time, into assembled.json."""
         return self._templates[text]

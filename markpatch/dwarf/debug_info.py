@@ -231,6 +231,7 @@ _opened: "weakref.WeakKeyDictionary[ElfFile, DebugInfo | str]" = weakref.WeakKey
 
 def debug_info_of(elf: ElfFile) -> DebugInfo:
     """Return the debug information of a file whose `dwarf_file` has some. Raises DebugInfoError."""
+    elf = elf.stored
     if elf not in _opened:
         try:
             _opened[elf] = DebugInfo(elf)

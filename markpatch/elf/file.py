@@ -145,6 +145,10 @@ class ElfFile(Image):
         offset = self.offset_of(address, size)
         return self.data[offset : offset + size]
 
+    @property
+    def stored(self) -> "ElfFile":
+        return self
+
     def read_stored(self, address: int, size: int) -> bytes:
         """Return up to `size` bytes at an address as the file stores them, before any relocation is applied."""
         return self.read_up_to(address, size)

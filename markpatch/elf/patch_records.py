@@ -58,6 +58,7 @@ class PatchRecord(NamedTuple):
     writes: Sequence[PatchWrite]
     branch_targets: frozenset[int]  # where its code, or the code that it replaced, leads in the file's own
     added: range = range(0)  # the addresses of its added code, in a linked file
+    layout: Any = None  # of that code, as JSON data for patch_layout.py
 
     def branch_target_in(self, address: int, size: int) -> int | None:
         """Return one of the branch targets that lies among some bytes, and after the first."""
@@ -106,6 +107,7 @@ def record_contents(elf: ElfFile, record: PatchRecord) -> bytes:
         "writes": [addresses.pack_write(write) for write in record.writes],
         "branch_targets": [addresses.pack(address) for address in sorted(record.branch_targets)],
         "added": [record.added.start, record.added.stop],
+        **({"layout": record.layout} if record.layout else {}),
     }
     text = json.dumps(document, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 4)
@@ -175,6 +177,7 @@ def _unpack(elf: ElfFile, contents: bytes) -> PatchRecord:
             [addresses.unpack_write(*write) for write in document["writes"]],
             frozenset(map(addresses.unpack, document["branch_targets"])),
             range(*map(_number, document["added"])),
+            document.get("layout"),
         )
     except (ValueError, TypeError, LookupError, RecursionError):
         raise damaged from None

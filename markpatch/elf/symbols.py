@@ -197,6 +197,13 @@ class SymbolTable:
         position = bisect.bisect(self._file_indexes, self._local_functions.get(function.start | function.mode_bit, 0))
         return self[self._file_indexes[position - 1]] if position else None
 
+    def outside(self, spans: Sequence[range]) -> "SymbolTable":
+        """Return a table without the symbols whose values are in some spans. It is in no file either."""
+        size, values = self._layout.size, enumerate(self._values)
+        kept = (index for index, value in values if not any(map(operator.contains, spans, repeat(value))))
+        entries = b"".join([self._entries[index * size : (index + 1) * size] for index in kept])
+        return SymbolTable(self._architecture, entries, self.strings, path=self._path)
+
     def followed_by(self, other: "SymbolTable") -> "SymbolTable":
         """Return a table of this one's symbols and then another's. It is in no file, so it has no offsets."""
         entries = bytearray(other._entries)

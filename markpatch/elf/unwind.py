@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
-from markpatch.elf.headers import PT_GNU_EH_FRAME
+from markpatch.elf.headers import PT_GNU_EH_FRAME, Segment
 
 OMITTED, _PC_RELATIVE, _ULEB, _SLEB = 0xFF, 0x10, 1, 9  # DW_EH_PE encodings
 _FIXED = {2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
@@ -141,10 +141,11 @@ def dwarf_frames(elf: ElfFile) -> Iterator[Frame]:
 class FrameSearch:
     """Finds the .eh_frame entry for an address, through .eh_frame_hdr if that has the usual form."""
 
-    def __init__(self, elf: ElfFile) -> None:
+    def __init__(self, elf: ElfFile, segment: Segment | None = None) -> None:
+        """`segment` is that of the search table, if the file has more than its own."""
         self._elf, self._frames = elf, dict[int, Frame | None]()
         self._common = functools.cache(self._read_common)
-        segment = elf.segment_of_type(PT_GNU_EH_FRAME)
+        segment = segment or elf.segment_of_type(PT_GNU_EH_FRAME)
         data = elf.read_up_to(segment.address, segment.file_size) if segment else b""
         self.origin = segment.address if segment else 0
         self.table = b""  # the rows of .eh_frame_hdr, which count from `origin`

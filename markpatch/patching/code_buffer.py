@@ -1,6 +1,7 @@
 """Collects the trampolines for one code space, together with the rows from which their unwind rules are made."""
 
 import functools
+from collections.abc import Callable
 
 from markpatch.arch import ISAS
 from markpatch.arch.cfi import FrameRules, FrameSeries, FrameTemplate, StandIn
@@ -13,9 +14,11 @@ from markpatch.patching.target import CodeSpace
 
 # The address, the original, the bytes pushed and the call size of a StandIn. A plain tuple is several times quicker to
 # make, and there is one for every instruction.
-_Row = tuple[int, int, int, int]
+Row = tuple[int, int, int, int]
+StandInFinder = Callable[[int], tuple[int, int]]  # gives what an address stands for, and how many more bytes are pushed
 
 ALIGNMENT = 4  # of each trampoline
+_ROOM = 16  # bytes, for three relays
 _return_address_rows: dict[tuple[IsaName, int], list[StandIn] | None] = {}  # by the size of the code
 
 
@@ -26,11 +29,11 @@ class CodeBuffer:
         self.space, self.encoder, self._load_bias = space, ENCODERS[isa], load_bias
         self.base = space.next_address(ALIGNMENT)
         self._code = bytearray()
-        self._series: dict[tuple[IsaName, int, tuple[_Row, ...]], FrameSeries] = {}  # by the form of the code
+        self._series: dict[tuple[IsaName, int, tuple[Row, ...]], FrameSeries] = {}  # by the form of the code
         # Of the trampoline that is being written:
         self.start = self.end = self.base  # `end` is the address of the next instruction
         self._origin = 0
-        self._rows: list[_Row] = []
+        self.rows: list[Row] = []
 
     def begin(self, isa: IsaName, origin: int) -> None:
         """Start a trampoline, which stands for the code from `origin` on."""
@@ -39,17 +42,31 @@ class CodeBuffer:
         padding = -self.end % ALIGNMENT
         self._code += bytes(padding)
         self.start = self.end = self.end + padding
-        self._origin, self._rows = origin, []
+        self._origin, self.rows = origin, []
+
+    def see_through(self, stand_in: StandInFinder) -> None:
+        """Have a trampoline for code of an earlier trampoline stand for what that stands for. Call `finish` next."""
+        origin, self._origin = self._origin, stand_in(self._origin)[0]
+        for index, (offset, original, pushed, call_size) in enumerate(self.rows):
+            address, more = stand_in(origin + original)
+            self.rows[index] = offset, address - self._origin, pushed + more, call_size
 
     def finish(self) -> None:
         """End a trampoline. Those of a large program have a few hundred forms, and each form's rules are made once."""
-        form = self.encoder.isa.name, self.end - self.start, tuple(self._rows)
+        form = self.encoder.isa.name, self.end - self.start, tuple(self.rows)
         if (series := self._series.get(form)) is None:
-            rows = [StandIn(address, original, pushed, (), call) for address, original, pushed, call in self._rows]
+            rows = [StandIn(address, original, pushed, (), call) for address, original, pushed, call in self.rows]
             template = FrameTemplate(self.encoder.isa, rows, self.end - self.start, self._load_bias)
             series = self._series[form] = FrameSeries(template, [], [])
         series.starts.append(self.start)
         series.origins.append(self._origin)
+
+    def leave_room(self) -> None:
+        """After `finish`: add padding in which a trace can put relays, if the instruction set has short jumps."""
+        if self.encoder.short_jump_size:
+            padding = self.encoder.filler * (_ROOM // len(self.encoder.filler))
+            self._code += padding
+            self.end += len(padding)
 
     def flush(self) -> None:
         """Give the code space all the trampolines and their unwind rules."""
@@ -58,7 +75,7 @@ class CodeBuffer:
 
     def append_one(self, code: bytes, original: int, pushed: int) -> None:
         """Add one instruction that is no call. It stands for that at `original`, with `pushed` more bytes pushed."""
-        self._rows.append((self.end - self.start, original - self._origin, pushed, 0))
+        self.rows.append((self.end - self.start, original - self._origin, pushed, 0))
         self._code += code
         self.end += len(code)
 
@@ -74,7 +91,7 @@ class CodeBuffer:
             raise CannotEncodeError(f"the code for {original:#x} does not decode as it was meant")
         for row in rows:
             offset = self.end - self.start + row.address
-            self._rows.append((offset, original - self._origin, pushed + row.pushed, row.call_size))
+            self.rows.append((offset, original - self._origin, pushed + row.pushed, row.call_size))
         self._code += code
         self.end += len(code)
 

@@ -8,6 +8,7 @@ from markpatch.arch.encoder import Encoder
 from markpatch.classes import dataclass, replace
 from markpatch.model import IsaName
 from markpatch.patching.claims import PatchSite
+from markpatch.patching.code_buffer import Row
 from markpatch.patching.padding import dead_padding
 from markpatch.patching.planner import Plan
 from markpatch.patching.write_order import PAGE
@@ -37,6 +38,7 @@ class Trampoline:
     start: int
     size: int
     entry: int  # where its site leads: its start, a test for a stack mark, or where its first payload jumps to
+    rows: Sequence[Row] = ()  # one for each of its instructions
 
 
 class SiteDiverter:

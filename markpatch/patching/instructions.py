@@ -1,7 +1,7 @@
 """What patching knows of one image's code: where its instructions are, what leads to them, and which must stay."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from markpatch.analysis.branch_targets import BranchTargetFinder, UnknownBranchTargetsError
 from markpatch.analysis.listing import CodeListing
@@ -45,9 +45,9 @@ class _ListedPart(NamedTuple):
 class CodeMap:
     """The analysis of one file for the planner. What it has learnt is kept for any number of plans."""
 
-    def __init__(self, elf: ElfFile, markers: Sequence[Marker]) -> None:
+    def __init__(self, elf: ElfFile, markers: Sequence[Marker], program: Program | None = None) -> None:
         """`markers` must be all that the file has, since no patch may move their sites."""
-        self.elf, self.program = elf, Program(elf)
+        self.elf, self.program = elf, program or Program(elf)
         self.analysis = ProgramAnalysis(self.program, markers)
         self.branch_finder = BranchTargetFinder(self.analysis)
         self.outlines = Outlines(self.analysis)
@@ -55,6 +55,8 @@ class CodeMap:
         sites = (site for marker in markers for site in marker.sites)
         self.marker_sites = {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
         self.usdt_nops = nop_addresses(markers)
+        # If its code includes trampolines: what an address stands for, and how many more bytes are pushed there.
+        self.stand_in: Callable[[int], tuple[int, int]] | None = None
         self._padded: dict[CodeListing, CodeListing] = {}
         self._latest: _ListedPart | None = None  # The next instruction to be located is most likely in this too.
 

@@ -102,6 +102,11 @@ class LinkedFixes:
         """After `finish`: the code that keeps a reverted fix's constructors from running, by its address."""
         return self._placed.off_switches
 
+    @property
+    def mappings(self) -> list[tuple[int, str]]:
+        """The address and the letter of each mapping symbol in their code, once that has been placed."""
+        return self._placed.mappings()
+
     def with_insertions(self, others: Sequence[Insertion]) -> list[Insertion]:
         """Return the fixes' insertions together with the rest of the patch's, in the order in which they run."""
         run_after_wrappers(others, self._wrappers.insertions)

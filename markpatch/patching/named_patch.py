@@ -8,12 +8,13 @@ import abc
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from markpatch.arch.assembler import Assembler, start_assembler
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
+from markpatch.elf.headers import ET_REL
 from markpatch.elf.image import Image
 from markpatch.elf.patch_records import PatchRecord
 from markpatch.errors import RefusedError
@@ -25,6 +26,7 @@ from markpatch.patching.earlier_patches import EarlierPatches, branch_targets_of
 from markpatch.patching.insertions import Insertion
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.located_patches import LocatedPatch, PatchAtPlace, locate_patch
+from markpatch.patching.patch_layouts import layout_of
 from markpatch.patching.payloads.rewrites import Rewrites
 from markpatch.patching.places import Spot, definitions, find_place, place_text
 from markpatch.patching.planner import Plan, plan_all
@@ -64,6 +66,11 @@ class BuiltPatch(NamedTuple):
     branch_targets: frozenset[int]  # where its code, or the code that it replaces, leads in the file's own
     off_switches: Mapping[int, bytes] | None = None  # what `revert` writes over its added code, by address
     wrappers: Sequence["PlacedWrapper"] = ()
+    mappings: Sequence[tuple[int, str]] = ()  # the address and the letter of each mapping symbol of its fixes
+
+    def stored_layout(self, space: CodeSpace) -> dict[str, Any]:
+        """Return the layout of its added code as JSON data, given the one space of a linked image that has it."""
+        return layout_of(self.plan, self.applied, space, self.wrappers, self.mappings).stored()
 
 
 class PatchTarget(abc.ABC):
@@ -254,7 +261,8 @@ class _PartBuilder:
         try:
             plan = self._plan(fixes.with_insertions(insertions) if fixes else insertions)
             bodies = fixes.place() if fixes else None
-            applied = apply_plan(plan, functools.partial(self._target.code_space, elf), bodies)
+            is_linked = elf.header.type != ET_REL
+            applied = apply_plan(plan, functools.partial(self._target.code_space, elf), bodies, leaves_room=is_linked)
             steps = applied.steps + (fixes.finish(applied) if fixes else [])
         except CannotEncodeError as why:
             raise RefusedError(f"{elf.path}: the patches cannot be joined to the file's code: {why}") from None
@@ -264,7 +272,9 @@ class _PartBuilder:
         targets = branch_targets_of(plan, steps) | own_targets
         notices = [*self._notices, *self._rewrites.notices, *(fixes.notices if fixes else ())]
         built = BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, notices, targets)
-        return built._replace(wrappers=fixes.wrappers, off_switches=fixes.off_switches) if fixes else built
+        if fixes:
+            return built._replace(wrappers=fixes.wrappers, off_switches=fixes.off_switches, mappings=fixes.mappings)
+        return built
 
     def _plan(self, insertions: Sequence[Insertion]) -> Plan:
         """Return the plan for some insertions. Raises RefusedError unless all of them fit."""

@@ -68,6 +68,10 @@ class CodeSpace(abc.ABC):
         for name, pointer, size in zip(names, pointers, sizes, strict=True):
             self.add_symbol(name, pointer, size)
 
+    def added_symbols(self) -> Iterable[tuple[str, int, int]]:
+        """Return the name, the pointer and the size of each function that has been added to a linked image."""
+        return ()
+
     def take(self, code: Code) -> bytes:
         """Keep the relocations of some code that is going to be added, and return its bytes."""
         assert not code.relocations  # only an object file has any

@@ -39,6 +39,20 @@ class AppliedPlan:
         self.resumes = resumes  # where the trampoline goes on after each payload's code
 
     @property
+    def trampolines(self) -> Mapping[int, Trampoline]:
+        """The trampolines other than those of plain sites, by the start of their site."""
+        return self._writer.written
+
+    @property
+    def user_code(self) -> list[range]:
+        """Where the code of each payload is that lies in a trampoline, other than a mere jump away."""
+        return self._writer.payload_code
+
+    def copy_of(self, address: int) -> int:
+        """Return where the copy of a displaced instruction starts, or its replacement."""
+        return self._writer.copy_of(address)
+
+    @property
     def steps(self) -> list[Step]:
         """The steps for a file: the payloads that fit in place, the diversions, and the added code to show."""
         elf = self._plan.code_map.elf
@@ -51,14 +65,17 @@ class AppliedPlan:
         return steps + self._writer.added_code()
 
 
-def apply_plan(plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int] | None = None) -> AppliedPlan:
+def apply_plan(
+    plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int] | None = None, leaves_room: bool = False
+) -> AppliedPlan:
     """Add a plan's trampolines to a target's code space, and return the changes for the target to commit.
 
     `bodies` has the address of each payload's part outside the trampolines, such as a probe's stub, which the caller
-    has added already. No space is asked for if every payload fits in place. Raises CannotEncodeError.
+    has added already. No space is asked for if every payload fits in place. `leaves_room` is for trampolines that may
+    be traced themselves. Raises CannotEncodeError.
     """
     plain = PlainSites(plan, bodies or {})
-    writer = _TrampolineWriter(plan, find_space, bodies or {}, plain)
+    writer = _TrampolineWriter(plan, find_space, bodies or {}, plain, leaves_room)
     sites = writer.sites()
     for site in tracked(sites, "writing trampolines"):
         writer.add(site)
@@ -77,8 +94,14 @@ class _TrampolineWriter:
     """Writes the trampolines of a plan's sites other than the plain ones, and remembers where everything in them is."""
 
     def __init__(
-        self, plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int], plain: PlainSites
+        self,
+        plan: Plan,
+        find_space: CodeSpaceFinder,
+        bodies: Mapping[Payload, int],
+        plain: PlainSites,
+        leaves_room: bool,
     ) -> None:
+        self._leaves_room = leaves_room
         self._elf, self._claims, self._plain = plan.code_map.elf, plan.claims, plain
         self._find_space, self._bodies, self._has_shadow_stack = find_space, bodies, plan.has_shadow_stack
         # The payloads with each timing, by the address of their instruction:
@@ -104,6 +127,12 @@ class _TrampolineWriter:
         self._bypasses: dict[int, int] = {}  # after the payloads that come BEFORE it
         self._copies: dict[int, int] = {}  # the copy of the instruction itself
         self.resumes: dict[Payload, int] = {}
+        self.payload_code: list[range] = []
+        self._stand_in = plan.code_map.stand_in
+
+    def copy_of(self, address: int) -> int:
+        """Return where the copy of a displaced instruction starts, or its replacement."""
+        return self._copies.get(address, self.ways_in[address])
 
     def sites(self) -> list[PatchSite]:
         """Return the plan's sites, in the order and the form in which they are to be written."""
@@ -150,11 +179,15 @@ class _TrampolineWriter:
             self._write_call_site(buffer, site)
         else:
             self._write_site(buffer, site)
+        if self._stand_in:
+            buffer.see_through(self._stand_in)
         buffer.finish()
         subject = self._own_subject(site) or self._donor_subjects.get(start, _REDIRECTED)
         first = self._before.get(start)
         entry = first[0].destination if first and first[0].destination is not None else buffer.start
-        self.written[start] = Trampoline(subject, isa, buffer.start, buffer.end - buffer.start, entry)
+        self.written[start] = Trampoline(subject, isa, buffer.start, buffer.end - buffer.start, entry, buffer.rows)
+        if self._leaves_room:
+            buffer.leave_room()
 
     def flush(self) -> None:
         """Give the code spaces all the trampolines, with their unwind rules and their symbols."""
@@ -194,7 +227,8 @@ class _TrampolineWriter:
     def _add_relay_rules(self, site: PatchSite, relay: int) -> None:
         """Add the unwind rules of a site's relay, which stands for the site's first instruction."""
         space = self._find_space(site.start)
-        frame = relay_rules(site.isa, relay, site.start, space.load_bias(self._elf))
+        origin = self._stand_in(site.start)[0] if self._stand_in else site.start
+        frame = relay_rules(site.isa, relay, origin, space.load_bias(self._elf))
         if not self._elf.architecture.unwind_index:  # the other bytes keep the rules of any displaced instructions
             frame = frame._replace(end=relay + 1)
         space.add_relay(frame, ENCODERS[site.isa].jump(relay, self.written[site.start].entry))
@@ -321,8 +355,11 @@ class _TrampolineWriter:
             if payload in self._bodies:
                 buffer.append_one(buffer.encoder.jump(buffer.end, self._bodies[payload]), original, pushed)
             else:
-                code = payload.code(CodeContext(buffer.encoder.isa.name, buffer.end))
+                start = buffer.end
+                code = payload.code(CodeContext(buffer.encoder.isa.name, start))
                 buffer.append(buffer.space.take(code), original, pushed)
+                if not payload.leaves:
+                    self.payload_code.append(range(start, buffer.end))
             self.resumes[payload] = buffer.end
 
     def _write_jump_through_payloads(self, buffer: CodeBuffer, jump: Instruction, pushed: int) -> None:
@@ -346,7 +383,7 @@ class _TrampolineWriter:
             if jump.address in self._claims.skipping:
                 target = self._bypasses.get(jump.target, target)
             if jump.address in self.ways_in:
-                copy = self._copies.get(jump.address, self.ways_in[jump.address])
+                copy = self.copy_of(jump.address)
                 code = encoder.relocate(replace(jump, target=target), copy)
                 self._find_space(jump.address).rewrite_code(copy, code)
             else:

@@ -32,6 +32,7 @@ class BoundaryPoint:
     address: int
     boundary: FunctionBoundary
     pushed: int | None  # the bytes from the stack pointer at this point to the frame; None after the prologue
+    original: int | None = None  # the instruction that this one is a copy of, if a patch has displaced that
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class BoundaryFinder:
             found, obstacle = _from_outline(function, outline), self._locator.file_obstacle(function.isa)
         else:
             try:
-                body = body_of(self._analysis, function)
+                body = self._body_of(function)
             except UnknownExitsError as why:
                 raise UnpatchableError(str(why)) from None
             entries = self._entry_points(function, body)
@@ -79,9 +80,12 @@ class BoundaryFinder:
             raise UnpatchableError(f"at {found.entries[0].address:#x}, {obstacle}")
         return found
 
+    def _body_of(self, function: Function) -> Body:
+        return body_of(self._analysis, function)
+
     def entries_after_prologue(self, function: Function, end: int) -> list[BoundaryPoint] | None:
         """Return entries at the end of a prologue, or None unless every call comes there. Raises UnpatchableError."""
-        body, prologue = body_of(self._analysis, function), range(function.entry, end)
+        body, prologue = self._body_of(function), range(function.entry, end)
         if any(exit.address in prologue for exit in body.exits):
             return None
         for jump in body.select(JUMPS):

@@ -189,12 +189,12 @@ def _probe_point(isa: IsaName, point: BoundaryPoint, report: Report) -> ProbePoi
     """Return the point of a probe. At a tail jump, `report` says what the return of its target is to report."""
     if point.boundary.jumps_from is None:
         return ProbePoint(point.address, isa, report.fields, report.format, None, point.boundary)
-    at_once, later = _at_tail_jump(isa, report)
+    at_once, later = _at_tail_jump(isa, report, point.boundary.is_to_wrapper)
     return ProbePoint(point.address, isa, at_once.fields, at_once.format, None, point.boundary, False, later)
 
 
 @functools.lru_cache(maxsize=256)
-def _at_tail_jump(isa: IsaName, report: Report) -> tuple[Report, Report]:
+def _at_tail_jump(isa: IsaName, report: Report, has_floats: bool) -> tuple[Report, Report]:
     result = STUBS[isa].saved(STUBS[isa].convention.result)
     assert result is not None
-    return at_tail_jump(report, result.offset)
+    return at_tail_jump(report, result.offset, has_floats)

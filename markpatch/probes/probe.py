@@ -51,6 +51,8 @@ class FunctionBoundary(NamedTuple):
     jumps_from: int | None = None  # for a tail jump, the start of the function that it leaves
     jumps_to: int | None = None  # for a tail jump, its target if that is fixed, or the GOT slot that it jumps through
     check: JumpCheck | None = None  # for an indirect jump, how to tell whether it leaves the function
+    is_to_wrapper: bool = False  # it is the tail jump by which a wrapped function is left
+    or_to: tuple[int, ...] = ()  # the other targets which that may have: a wrapper can have thunks
 
 
 class Report(NamedTuple):
@@ -101,6 +103,7 @@ class Probe(NamedTuple):
     points: tuple[ProbePoint, ...]
     notices: tuple[str, ...] = ()  # for each field that was asked for and cannot be read, the reason
     gaps: tuple[ValueGap, ...] = ()  # the same for a function
+    is_essential: bool = False  # it is a tail target without which a wrapped function would have no results or times
 
     @property
     def semaphores(self) -> list[int]:

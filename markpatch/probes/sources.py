@@ -19,6 +19,8 @@ from markpatch.probes.usdt import Declaration, declared_probe
 class ProbeSources:
     """Describes the probes of one file. Each method raises UnpatchableError for a probe that cannot be had."""
 
+    boundary_finder = BoundaryFinder
+
     def __init__(
         self,
         analysis: ProgramAnalysis,
@@ -30,7 +32,7 @@ class ProbeSources:
         self.usdt_nops = nop_addresses(markers)
         self._analysis, self._markers = analysis, markers
         self._locator = Locator(analysis)
-        finder = BoundaryFinder(analysis, outlines or Outlines(analysis), self._locator, self.usdt_nops)
+        finder = self.boundary_finder(analysis, outlines or Outlines(analysis), self._locator, self.usdt_nops)
         self._functions = FunctionProbes(analysis, names or FunctionNames(analysis.elf), self._locator, finder)
 
     def declared(self, declaration: Declaration) -> Probe:
@@ -46,6 +48,17 @@ class ProbeSources:
         from markpatch.probes.source_lines import line_probe
 
         return line_probe(self._analysis, self._locator, key)
+
+    def import_at(self, address: int) -> str | None:
+        """Return the name of the function that a PLT entry or a GOT slot leads to, or None for another address."""
+        elf = self._analysis.elf
+        if not elf.is_code(address):
+            return elf.import_in_slot(address)
+        if not elf.is_in_plt(address):
+            return None
+        from markpatch.analysis.plt import import_behind
+
+        return import_behind(self._analysis, elf.architecture.instruction_sets[0].name, address)
 
     def forget(self) -> None:
         """Drop the code that has been cached, to free memory."""

@@ -11,8 +11,8 @@ module gets an import mark.
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from markpatch.layouts.dispatcher import OPERAND_MEMORY
-from markpatch.probes.fields import UNKNOWN, Field, Location, TypeKind
+from markpatch.layouts.dispatcher import FIRST_VECTOR, OPERAND_MEMORY
+from markpatch.probes.fields import UNKNOWN, Field, FieldType, Location, TypeKind
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import (
     ENTRY,
@@ -54,17 +54,23 @@ def import_mark(address: int) -> ProbeKey:
     return ProbeKey(ProbeKind.TAIL_TARGET_RETURN, name, None, name)
 
 
+def address_of_mark(mark: ProbeKey) -> int:
+    """Return the address that `import_mark` was given."""
+    return int(mark.name.removesuffix("@plt"), 16)
+
+
 def ends_at_a_jump(key: ProbeKey, describe: Describer, marks: Collection[ProbeKey]) -> bool:
     """Return whether a call of this key's function can come to a tail jump that cannot be followed."""
     jumps, seen = _jumps(_points(key, describe)), set[int]()
     for jump in jumps:  # the list grows as it is walked
         if jump.jumps_to is not None and import_mark(jump.jumps_to) in marks:
             continue
-        if jump.jumps_to is None or not (points := _points(_return_key(jump.jumps_to), describe)):
-            return True
-        if jump.jumps_to not in seen:
-            seen.add(jump.jumps_to)
-            jumps += _jumps(points)
+        for target in (jump.jumps_to, *jump.or_to):
+            if target is None or not (points := _points(_return_key(target), describe)):
+                return True
+            if target not in seen:
+                seen.add(target)
+                jumps += _jumps(points)
     return False
 
 
@@ -86,13 +92,24 @@ class TailJumps:
             return point
         if _return_key(jump.jumps_to) not in self._patched and import_mark(jump.jumps_to) not in self._patched:
             return point
+        if jump.or_to and not all(_return_key(target) in self._patched for target in jump.or_to):
+            return point
         if key.kind.is_tail_target:
-            return point._replace(is_followed_jump=True)
+            return point if self._is_back_to_wrapped(key, jump.jumps_to) else point._replace(is_followed_jump=True)
         # Functions that tail-call each other in a cycle share a stack pointer, so their calls could not be told apart.
-        if jump.jumps_from in self._reachable(jump.jumps_to):
+        if not jump.is_to_wrapper and jump.jumps_from in self._reachable(jump.jumps_to):
             return point
         assert point.if_followed is not None
         return point._replace(fields=point.if_followed.fields, format=point.if_followed.format, is_followed_jump=True)
+
+    def _is_back_to_wrapped(self, key: ProbeKey, target: int) -> bool:
+        """Return whether a tail target's jump closes a cycle at a wrapped function.
+
+        Such a cycle is cut here, since cutting it on the way to the wrapper would cut every call short.
+        """
+        probe = self._patched.get(_return_key(target))
+        jump = probe.points[0].boundary if probe and probe.points else None
+        return bool(jump and jump.is_to_wrapper and key.place in self._reachable(target))
 
     def _reachable(self, start: int) -> set[int]:
         """Return a tail target's address, and those of all that it can reach by further tail jumps."""
@@ -107,17 +124,22 @@ class TailJumps:
         return self._reached[start]
 
 
-def at_tail_jump(at_return: Report, result_register: int) -> tuple[Report, Report]:
+def at_tail_jump(at_return: Report, result_register: int, has_floats: bool = False) -> tuple[Report, Report]:
     """Return what a tail jump reports if it is not followed, and if it is, given what a return would.
 
-    Once the target has returned, the recorder has just its result register and errno.
+    Once the target has returned, the recorder has just its result register and errno. With `has_floats` it has the
+    first floating-point register too, as the target reports `with_float_results`.
     """
 
     def is_had_later(field: Field) -> bool:
         location = field.location
-        is_in_register = location is not None and location._replace(size=0, flags=0) == Location(0, result_register)
+        is_float = has_floats and field.type.kind is TypeKind.DOUBLE
+        register = Location(0, FIRST_VECTOR if is_float else result_register)
+        is_in_register = location is not None and location._replace(size=0, flags=0) == register
         is_whole = location is not None and location.size == field.type.size and not location.flags & OPERAND_MEMORY
-        return field.type.kind is TypeKind.ERRNO or (field.type.is_integer and is_in_register and is_whole)
+        return field.type.kind is TypeKind.ERRNO or (
+            (field.type.is_integer or is_float) and is_in_register and is_whole
+        )
 
     *own, frame = at_return.fields
     unknown = [field._replace(type=UNKNOWN, location=None) for field in own]
@@ -125,6 +147,13 @@ def at_tail_jump(at_return: Report, result_register: int) -> tuple[Report, Repor
         field._replace(location=None) if is_had_later(field) else lost for field, lost in zip(own, unknown, strict=True)
     ]
     return Report((*unknown, frame), at_return.format), Report((*later, frame), at_return.format)
+
+
+def with_float_results(point: ProbePoint) -> ProbePoint:
+    """Have a tail target's return report the first floating-point register too, as a `double` and as a `float`."""
+    result, frame = point.fields
+    floats = (Field(result.name, FieldType(TypeKind.DOUBLE, size), Location(size, FIRST_VECTOR)) for size in (8, 4))
+    return point._replace(fields=(result, *floats, frame))
 
 
 def _entry_key(address: int) -> ProbeKey:
@@ -150,4 +179,4 @@ def _jumps(points: Iterable[ProbePoint]) -> list[FunctionBoundary]:
 
 
 def _targets(points: Iterable[ProbePoint]) -> list[int]:
-    return [jump.jumps_to for point in points if (jump := point.boundary) and jump.jumps_to is not None]
+    return [target for jump in _jumps(points) if jump.jumps_to is not None for target in (jump.jumps_to, *jump.or_to)]

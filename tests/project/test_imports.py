@@ -23,6 +23,8 @@ ON_DEMAND = (
     *("markpatch.analysis.earlier_probe", "markpatch.analysis.stripped_code", "markpatch.arch.arm.linking"),
     *("markpatch.targets.process.plain_libraries", "markpatch.targets.process.rebuilt_files"),
     "markpatch.targets.process.live_patches",
+    *("markpatch.elf.patched_view", "markpatch.patching.patched_code_map", "markpatch.probes.patched_functions"),
+    "markpatch.tracing.control.patch_stacks",
     *("markpatch.patching.linked_fixes", "markpatch.patching.wrappers"),
     *("markpatch.patching.calls", "markpatch.patching.copies", "markpatch.patching.signatures"),
     "markpatch.analysis.function_uses",

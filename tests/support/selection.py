@@ -74,6 +74,7 @@ PAIRWISE = {
 
 # Of these, which cost more for each case, only enough cases run for each value of each parameter to occur once.
 EACH_VALUE = {
+    "patched_functions::a_patch_that_returns_early_and_one_at_the_return",
     "linked_fixes::a_fix_imports_what_the_target_does_not",
     "wrapped_imports::each_form_of_plt",
     "unwinding::gdb_unwinds_from_each_instruction_of_a_patched_probe",

@@ -30,7 +30,7 @@ class _AArch64Encoder(Encoder):
 
     def address_into(self, register: int, at: int, target: int) -> bytes:
         """Return an `adrp` and an `add`, 8 bytes for address `at`, that put `target` in a register."""
-        pages, low = in_range(signed_field((target >> 12) - (at >> 12), 21, 1), at, target), target & 0xFFF
+        pages, low = in_range(signed_field(self.distance(at & -4096, target) >> 12, 21, 1), at, target), target & 0xFFF
         page = self.filled("adrp x0, #0", (pages & 3) << 29 | pages >> 2 << 5 | register)
         return page + self.filled("add x0, x0, #0", low << 10 | register << 5 | register)
 
@@ -39,7 +39,7 @@ class _AArch64Encoder(Encoder):
 
         An `adr` is preferred, as an object needs no relocation for it.
         """
-        distance = signed_field(target - at, 21, 1)
+        distance = signed_field(self.distance(at, target), 21, 1)
         if distance is None:
             return self.address_into(register, at, target)
         return self.filled("adr x0, #0", (distance & 3) << 29 | distance >> 2 << 5 | register)
@@ -70,10 +70,10 @@ class _AArch64Encoder(Encoder):
         )
 
     def jump(self, source: int, target: int) -> bytes:
-        return self.filled("b #0", in_range(signed_field(target - source, 26, 4), source, target))
+        return self.filled("b #0", in_range(signed_field(self.distance(source, target), 26, 4), source, target))
 
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
-        return self.filled("bl #0", in_range(signed_field(target - source, 26, 4), source, target))
+        return self.filled("bl #0", in_range(signed_field(self.distance(source, target), 26, 4), source, target))
 
     def is_long_jump(self, code: bytes) -> bool:
         return len(code) == 4 and code[3] & 0xFC == self.fixed("b #0")[3]

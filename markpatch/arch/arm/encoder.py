@@ -143,10 +143,10 @@ class _A32Encoder(ArmEncoder):
     pc_bias = 8
 
     def jump(self, source: int, target: int) -> bytes:
-        return self.filled("b #8", in_range(signed_field(target - source - 8, 24, 4), source, target))
+        return self.filled("b #8", in_range(signed_field(self.distance(source + 8, target), 24, 4), source, target))
 
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
-        field = in_range(signed_field(target - source - 8, 24, 4), source, target)
+        field = in_range(signed_field(self.distance(source + 8, target), 24, 4), source, target)
         return self.filled("bl #8" if mode == "arm" else "blx #8", field)
 
     def is_long_jump(self, code: bytes) -> bool:
@@ -195,7 +195,7 @@ class _ThumbEncoder(ArmEncoder):
 
     def _wide(self, template: str, source: int, origin: int, target: int) -> bytes:
         """Return a 32-bit b.w, bl or blx at `source`, whose distance counts from `origin`."""
-        field = in_range(signed_field(target - origin, 24, 2), source, target)
+        field = in_range(signed_field(self.distance(origin, target), 24, 2), source, target)
         sign = field >> 23
         j1, j2 = field >> 22 & 1 ^ sign, field >> 21 & 1 ^ sign  # both are set in the template
         return self.filled(template, (j1 << 13 | j2 << 11 | field & 0x7FF) << 16 | sign << 10 | field >> 11 & 0x3FF)

@@ -54,7 +54,7 @@ class X86Encoder(Encoder):
     def _branch(self, opcode: bytes, size: int, source: int, target: int) -> bytes:
         """Return a branch that consists of an opcode and a distance of `size` bytes."""
         try:
-            return opcode + (target - source - len(opcode) - size).to_bytes(size, "little", signed=True)
+            return opcode + self.distance(source + len(opcode) + size, target).to_bytes(size, "little", signed=True)
         except OverflowError:
             raise out_of_range(source, target) from None
 
@@ -62,14 +62,14 @@ class X86Encoder(Encoder):
         try:
             return _LONG_BRANCH.pack(self._jump_opcode, target - source - 5)
         except struct.error:
-            raise out_of_range(source, target) from None
+            return self._branch(bytes([self._jump_opcode]), 4, source, target)
 
     def direct_call(self, source: int, target: int) -> bytes:
         """Return a direct call."""
         try:
             return _LONG_BRANCH.pack(self._call_opcode, target - source - 5)
         except struct.error:
-            raise out_of_range(source, target) from None
+            return self._branch(bytes([self._call_opcode]), 4, source, target)
 
     def call(self, source: int, target: int, mode: IsaName) -> bytes:
         return self.direct_call(source, target)
@@ -108,7 +108,7 @@ class X86Encoder(Encoder):
             if "eip" in instruction.operands:
                 raise CannotEncodeError("it reads the program counter")
             return code
-        old = (operand - instruction.end).to_bytes(4, "little", signed=True)
+        old = self.distance(instruction.end, operand).to_bytes(4, "little", signed=True)
         # The displacement is followed by an immediate of 0, 1, 2 or 4 bytes.
         starts = [len(code) - 4 - after for after in (0, 1, 2, 4) if code.endswith(old, 0, len(code) - after)]
         for start in starts:
@@ -174,7 +174,7 @@ class X86Encoder(Encoder):
 
 def _with_displacement(code: bytes, offset: int, at: int, operand: int) -> bytes:
     """Return an instruction for the address `at`, whose RIP-relative displacement at some offset leads to `operand`."""
-    field = in_range(signed_field(operand - at - len(code), 32, 1), at, operand)
+    field = in_range(signed_field(BITS_64.distance(at + len(code), operand), 32, 1), at, operand)
     return code[:offset] + field.to_bytes(4, "little") + code[offset + 4 :]
 
 
@@ -214,7 +214,7 @@ class _Amd64Encoder(X86Encoder):
         try:
             return _LEA_FROM_RIP.pack(self._templates["lea rax, [rip]"], address - at - 7)
         except struct.error:
-            raise out_of_range(at, address) from None
+            return self._branch(self._templates["lea rax, [rip]"][:3], 4, at, address)
 
 
 class _I386Encoder(X86Encoder):

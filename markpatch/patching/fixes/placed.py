@@ -93,6 +93,19 @@ class PlacedFixes:
         """Return a pointer, with its mode bit, for a direct branch to a function that was given to `need_import`."""
         return self._pointer(self._plan.imports[name].stub)
 
+    def mappings(self) -> list[tuple[int, str]]:
+        """Return the address and the letter of each mapping symbol in the fixes' code, such as "d" for data."""
+        found = []
+        for owner in self._plan.objects:
+            for symbol in owner.defined if self._architecture.mappings else ():
+                is_mapping = symbol.name[:1] == "$" and symbol.name[1:].partition(".")[0] in (
+                    "d",
+                    *self._architecture.mappings,
+                )
+                if is_mapping and (place := owner.place_of(symbol)) and place.piece.is_code:
+                    found.append((self._pointer(place), symbol.name[1]))
+        return found
+
     def finish(self, originals: Mapping[str, int]) -> None:
         """Write everything. `originals` has a pointer for `__real_F`, for each wrapped F. Raises RefusedError."""
         plan, space = self._plan, self.space

@@ -57,7 +57,7 @@ def plan_probes(code_map: CodeMap, probes: Mapping[ProbeKey, Probe], running: Ru
 def _group_of(key: ProbeKey, probe: Probe) -> Group:
     """Return the group with which a probe is accepted or refused. A function's entry and return share one."""
     if key.place is not None and key.kind is not ProbeKind.SOURCE_LINE:
-        return Group(key.place, True, key.kind.is_tail_target)
+        return Group(key.place, True, key.kind.is_tail_target and not probe.is_essential)
     return Group(key, is_function=any(point.boundary for point in probe.points))
 
 

@@ -88,6 +88,8 @@ def _reserve(planned: ProbePlan, region: ScratchRegion, isa: IsaName, has_switch
     jumps = [jump for jump in planned.jumps if jump.point.isa == isa]
     followed = TailJumps(planned.probes).followed
     points = [followed(jump.key, jump.point) for jump in jumps]
+    if stand_in := planned.plan.code_map.stand_in:  # A hit in a patch's trampoline is shown in the patched function.
+        points = [point._replace(address=stand_in(point.address)[0]) for point in points]
     template = STUBS[isa].template(has_switch, region.load_bias(planned.plan.code_map.elf))
     size = template.size + -template.size % _ALIGNMENT
     first = region.add_code(bytes(size * len(jumps)), _ALIGNMENT)

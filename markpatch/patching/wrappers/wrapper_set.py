@@ -35,6 +35,7 @@ class PlacedWrapper(NamedTuple):
     function: Function | None  # F, or None if the file only imports it
     wrapper: int
     original: int  # where `__real_F` leads
+    destinations: Sequence[int]  # F's entry leads to one of these: the wrapper, or a thunk that calls it
 
 
 class _Diverted(NamedTuple):
@@ -65,6 +66,7 @@ class Wrappers:
         self._switches = {switch.address: switch for switch in switches if isinstance(switch, Branch)}
         self._diverted: list[_Diverted] = []
         self._imports: dict[str, ImportUses] = {}
+        self._destinations: dict[str, list[int]] = {}  # by the name of each function of the file
         self._shown: list[Step] = []
         self.notices: list[str] = []
         refusals = []
@@ -139,6 +141,7 @@ class Wrappers:
             default = add_thunk(route.default) if route.default else wrapper
             buffer = self._buffer(placed, wrapped)
             entry.lead_to(buffer, default, callees)
+            self._destinations[wrapped.name] = list(dict.fromkeys([default, *callees.values()]))
             self._flush(buffer, wrapped, f"markpatch_enter_{wrapped.name}")
 
     def finish(self, placed: PlacedFixes, resumes: Mapping[Payload, int]) -> list[PlacedWrapper]:
@@ -154,8 +157,9 @@ class Wrappers:
                 original = self._add_thunk(placed, wrapped, original, route.to_original, entry.landing_pad)
             originals[wrapped.name] = wrapped.function, original
         return [
-            PlacedWrapper(name, originals[name][0], placed.pointer_to(WRAP_PREFIX + name), originals[name][1])
+            PlacedWrapper(name, function, placed.pointer_to(WRAP_PREFIX + name), real, self._destinations.get(name, ()))
             for name in self._fixes.wrapped
+            for function, real in [originals[name]]
         ]
 
     def steps(self, placed: PlacedFixes, image: Image) -> list[Step]:

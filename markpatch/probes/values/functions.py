@@ -146,7 +146,9 @@ class FunctionValues:
         else:
             assert frame.location is not None
             frame_address = plus(frame.location._replace(size=0), return_address_size)
-            machine = FrameAtEntry(stubs, self._thread_offset, file.lines, function, point.address, frame_address)
+            machine = FrameAtEntry(
+                stubs, self._thread_offset, file.lines, function, point.original or point.address, frame_address
+            )
             scope = Scope(file.globals, machine, [function], self._pointer_size)
             if not is_by_gcc(function):
                 scope.parameters |= possibly_assigned(function, scope.parameters)
@@ -196,7 +198,7 @@ class FunctionValues:
         """Return the report of a return. At a tail jump it says what the return of the jump's target is to report."""
         assert point.pushed is not None
         request, builder = self._request, ReportBuilder(self._file.globals.complete, self.gaps)
-        scope, result = self.return_scope(point.address)
+        scope, result = self.return_scope(point.original or point.address)
         is_void = isinstance(result, TypedObject) and result.type.category is Category.VOID
         builder.add_argument(RESULT, result, is_needed=False)
         if request.has_all_parameters and not is_void:

@@ -216,6 +216,10 @@ class Extension:
         """Name many functions in the added code."""
         self._symbols.extend(names, pointers, sizes)
 
+    def added_symbols(self) -> Iterable[tuple[str, int, int]]:
+        """Return the name, the pointer and the size of each added function."""
+        return self._symbols
+
     def edits(self, others: Iterable[Edit] = ()) -> list[Edit]:
         """Return all the edits of the file, including `others`.
 

@@ -66,6 +66,8 @@ class FilePatches(PatchTarget):
         for address, off in (part.off_switches or {}).items():
             writes.append(PatchWrite(address, off, self.code_space(part.elf, address).code_at(address, len(off))))
         record = PatchRecord(name, next_number(self._records), part.places, writes, part.branch_targets)
+        if part.plan.claims.sites or part.wrappers:
+            record = record._replace(layout=part.stored_layout(self.code_space(part.elf, 0)))
         has_effect = writes or any(isinstance(step, AddedCode) for step in part.steps)
         return self._target.commit([Patch(part.elf, part.steps)], record if has_effect else None)
 

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import STRIPPED_MARK, ElfFile
@@ -23,6 +23,9 @@ class AddedSymbols:
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def __iter__(self) -> Iterator[tuple[str, int, int]]:
+        return zip(self._names, self.pointers, self._sizes, strict=True)
 
     def extend(self, names: Iterable[str], pointers: Iterable[int], sizes: Iterable[int]) -> None:
         """Add some functions."""

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.analysis.module_scan import start_scanning
 from markpatch.arch.interface import Architecture
@@ -24,8 +25,11 @@ from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.open_files import FileVersion, OpenFiles
 from markpatch.targets.process.patch_sets import PatchSet, PatchSets
-from markpatch.targets.process.scratch_regions import Additions
+from markpatch.targets.process.scratch_regions import Additions, has_patch_regions, read_regions
 from markpatch.targets.process.unwinding.lookups import HOOKS, lookup_functions
+
+if TYPE_CHECKING:
+    from markpatch.elf.patched_view import PatchedView
 
 _MANY_POINTS = 5000  # Beside planning this many, scanning a file again takes little time.
 
@@ -45,19 +49,58 @@ class ModuleCache:
         self.files = OpenFiles()
         self.patch_sets: dict[Hashable, WrittenPatchSet] = {}  # by all the inputs that their bytes depend on
         self.markers = functools.cache(lambda file: find_markers(file))
-        self.function_names = functools.cache(lambda file: FunctionNames(file))
+        self.function_names = functools.cache(self._new_names)
         self.lookups = functools.cache(lambda file: lookup_functions(file))
         self._rebuilt: dict[FileVersion, ElfFile] = {}
+        self._stored_view = functools.cache(_stored_view)
+        self._live_views: dict[Hashable, ElfFile] = {}  # by file and patches
         self._blocks: dict[tuple[str, Architecture], ElfFile] = {}
         self._points: dict[ElfFile, dict[str, Declaration]] = {}
         self._described: dict[ElfFile, dict[ProbeKey, Probe | str]] = defaultdict(dict)  # a probe, or why there is none
-        self._code_maps = functools.cache(lambda file: CodeMap(file, self.markers(file)))
+        self._code_maps = functools.cache(self._new_code_map)
         self._sources = functools.cache(self._new_sources)
         self._plans: dict[Hashable, ProbePlan] = {}  # by file, probes and what differs between processes
 
+    def _new_names(self, file: ElfFile) -> FunctionNames:
+        if view := self._stored_view(file):
+            from markpatch.probes.patched_functions import PatchedFunctionNames
+
+            return PatchedFunctionNames(view)
+        return FunctionNames(file)
+
+    def _new_code_map(self, file: ElfFile) -> CodeMap:
+        if view := self._stored_view(file):
+            from markpatch.patching.patched_code_map import PatchedCodeMap
+
+            return PatchedCodeMap(view, self.markers(view.stored))
+        return CodeMap(file, self.markers(file))
+
     def _new_sources(self, file: ElfFile) -> ProbeSources:
-        code_map = self._code_maps(file)
-        return ProbeSources(code_map.analysis, self.markers(file), self.function_names(file), code_map.outlines)
+        code_map, names = self._code_maps(file), self.function_names(file)
+        if view := self._stored_view(file):
+            from markpatch.probes.patched_functions import PatchedProbeSources
+
+            return PatchedProbeSources(code_map.analysis, self.markers(view.stored), names, code_map.outlines)
+        return ProbeSources(code_map.analysis, self.markers(file), names, code_map.outlines)
+
+    def files_as_patched(self, modules: Sequence[Module]) -> dict[Module, ElfFile]:
+        """Return `as_patched` of each module of one process whose file can be opened."""
+        files = {module: module.file for module in modules if module.file}
+        if not files or not has_patch_regions(process := modules[0].process):
+            return files
+        regions = read_regions(process)
+        return {module: self.as_patched(module, file, PatchSets(module, regions)) for module, file in files.items()}
+
+    def as_patched(self, module: Module, file: ElfFile, patch_sets: PatchSets) -> ElfFile:
+        """Return the file for which a module's probes are to be planned: a view, if the module has live patches."""
+        if not patch_sets.live_parts:
+            return file
+        from markpatch.targets.process.live_patches.views import view_of_module
+
+        key = file, patch_sets.live_patches
+        if key not in self._live_views:
+            self._live_views[key] = view_of_module(module, file, patch_sets.live_parts, patch_sets.overwritten)
+        return self._live_views[key]
 
     def block(self, name: str, architecture: Architecture, where: str) -> ElfFile:
         """Return the compiled probe dispatcher or tracing agent. `where` names what needs it, for messages."""
@@ -120,13 +163,7 @@ class ModuleCache:
 
     def import_at(self, file: ElfFile, address: int) -> str | None:
         """Return the name of the function that a PLT entry or a GOT slot leads to, or None for another address."""
-        if not file.is_code(address):
-            return file.import_in_slot(address)
-        if not file.is_in_plt(address):
-            return None
-        from markpatch.analysis.plt import import_behind
-
-        return import_behind(self._code_maps(file).analysis, file.architecture.instruction_sets[0].name, address)
+        return self._sources(file).import_at(address)
 
     def give_up_on(self, file: ElfFile, key: ProbeKey, why: str) -> None:
         """Have `describe` refuse a probe from now on, so that no patch site is sought for it again."""
@@ -146,3 +183,12 @@ class ModuleCache:
         if not planned.plan.has_met_changes:
             self._plans[inputs] = planned
         return planned
+
+
+def _stored_view(file: ElfFile) -> "PatchedView | None":
+    """Return the view that a file is, or that it needs since named patches have added code to it."""
+    if file.stored is file and not file.added_header:
+        return None
+    from markpatch.elf.patched_view import view_of
+
+    return view_of(file)

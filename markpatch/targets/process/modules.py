@@ -368,6 +368,14 @@ class Module(Image):
         """The module's run-time addresses."""
         return range(self._first.start, self.bias + max(load.address + load.size for load in self.loads))
 
+    def wrapped(self, address: int) -> int:
+        """Return an address as a view has it, in which one below 0 wraps around (elf/patched_view.py)."""
+        return address % (1 << 8 * self.pointer_size)
+
+    def unwrapped(self, address: int) -> int:
+        """Return an address of a view as its distance from the bias, which may be negative."""
+        return self.wrapped(self.bias + address) - self.bias
+
     def neighbours(self) -> list["Module"]:
         """Return all the modules of its process."""
         return self._process.modules()

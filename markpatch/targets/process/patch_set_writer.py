@@ -16,7 +16,15 @@ from markpatch.patching.probes.stubs import apply_probes
 from markpatch.probes.keys import ProbeKey
 from markpatch.targets.process.module_cache import ModuleCache, WrittenPatchSet
 from markpatch.targets.process.modules import Module
-from markpatch.targets.process.patch_sets import Control, DispatcherCopy, PatchSet, PatchSets, Write, record_of
+from markpatch.targets.process.patch_sets import (
+    UNWIND_ENTRY,
+    Control,
+    DispatcherCopy,
+    PatchSet,
+    PatchSets,
+    Write,
+    record_of,
+)
 from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.unwinding import lookups
 from markpatch.targets.unwind.frames import FrameSection
@@ -94,7 +102,13 @@ class PatchSetWriter:
         writes = list(relay_unwind_rules(self._file, self.region))
         for each in applied.diversions:
             writes.append(Write(each.subject, each.address, each.old, each.new, each.moves_in, each.moves_out))
-        return PatchSet(controls, writes, self._planned.plan.resume_points, dispatcher)
+        plan, patches = self._planned.plan, self._earlier.live_patches
+        patch_set = PatchSet(controls, writes, plan.resume_points, dispatcher, live_patches=patches)
+        if patches:
+            from markpatch.targets.process.live_patches.views import as_in_module
+
+            return as_in_module(patch_set, plan, self._module, self._earlier.live_parts)
+        return patch_set
 
     def _dispatcher_in_reach(self) -> DispatcherCopy | None:
         """Return a dispatcher that an earlier patch set has added, and that the stubs in this region can jump to."""
@@ -146,4 +160,4 @@ def relay_unwind_rules(file: ElfFile, region: ProcessRegion) -> Iterator[Write]:
         section.add([common])
         distance = cie_pointer - region.add_code(section.contents(), 4)
         new = distance.to_bytes(4, "little", signed=True)
-        yield Write("unwind entry", cie_pointer, file.read(cie_pointer, 4), new, {}, {})
+        yield Write(UNWIND_ENTRY, cie_pointer, file.read(cie_pointer, 4), new, {}, {})

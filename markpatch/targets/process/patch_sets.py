@@ -9,7 +9,7 @@ import ctypes
 import functools
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from markpatch.arch.code import lift
 from markpatch.classes import NamedTuple, dataclass
@@ -23,6 +23,10 @@ from markpatch.targets.process.records import Record
 from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.unwinding import lookups
 
+if TYPE_CHECKING:
+    from markpatch.targets.process.live_patches.records import LivePart
+
+UNWIND_ENTRY = "unwind entry"  # the subject of a write that gives one rules for a relay
 _IDENTIFYING_BYTES = 1024
 
 
@@ -61,6 +65,8 @@ class PatchSet(NamedTuple):
     resume_points: frozenset[int]  # where its trampolines lead back to
     dispatcher: DispatcherCopy
     is_outdated: bool = False  # its sites are an earlier release's, and only that release's tracing agent reads them
+    live_patches: tuple[str, ...] = ()  # those that the module had, and that it was planned for
+    points_in_patches: frozenset[int] = frozenset()  # more resume points, which are inside those patches' writes
 
 
 class Listeners(NamedTuple):
@@ -111,6 +117,8 @@ def record_of(module: Module, patch_set: PatchSet) -> Record:
             for subject, address, old, new, moves_in, moves_out in patch_set.writes
         ),
         "exits": sorted(patch_set.resume_points),
+        "patches": patch_set.live_patches,
+        "patched_exits": sorted(patch_set.points_in_patches),
     }
 
 
@@ -125,7 +133,8 @@ def _patch_set_in(record: Record, is_outdated: bool) -> PatchSet:
         for subject, address, old, new, moves_in, moves_out in record["writes"]
     ]
     dispatcher = DispatcherCopy(record["agent"], record["enter"], record.get("hooks", {}))
-    return PatchSet(controls, writes, frozenset(record["exits"]), dispatcher, is_outdated)
+    patches = tuple(record.get("patches", ())), frozenset(record.get("patched_exits", ()))
+    return PatchSet(controls, writes, frozenset(record["exits"]), dispatcher, is_outdated, *patches)
 
 
 class PatchSets:
@@ -135,11 +144,44 @@ class PatchSets:
         self._module, self._regions = module, list(regions)
         try:
             own = regions_of(module, self._regions)
+            self._has_patches = any(region.holds_patch for region in self._regions)
+            self._patches_writes = self._applied_writes() if own and self._has_patches else ()
             self.all = [_patch_set_in(record, region.is_outdated) for region in own for record in region.records]
         except (KeyError, TypeError, ValueError):
             raise RefusedError(f"{module.path}: markpatch's own records of it in the process are damaged") from None
         self.controls = {key: control for patch_set in self.all for key, control in patch_set.controls.items()}
         self.to_undo = self._present_writes()
+
+    def _applied_writes(self) -> set[tuple[int, bytes]]:
+        from markpatch.targets.process.live_patches.records import applied_writes
+
+        return set(applied_writes(self._module, self._regions))
+
+    @functools.cached_property
+    def _parts(self) -> list["LivePart"]:
+        """The parts of named patches that the module has, or has had."""
+        if not self._has_patches:
+            return []
+        from markpatch.targets.process.live_patches.records import read_parts
+
+        return [part for part in read_parts(self._module.process, [self._module], self._regions) if part.module]
+
+    @functools.cached_property
+    def live_parts(self) -> list["LivePart"]:
+        """The parts of named patches that are in the module."""
+        return [part for part in self._parts if part.is_in_place]
+
+    @property
+    def live_patches(self) -> tuple[str, ...]:
+        """What tells those parts from any others."""
+        return tuple(part.identity for part in self.live_parts)
+
+    @functools.cached_property
+    def points_in_patches(self) -> frozenset[int]:
+        """Where any patch set leads back to, inside the bytes that those parts have written."""
+        spans = [write.span for part in self.live_parts for write in part.record.writes]
+        points = (point for patch_set in self.all for point in patch_set.points_in_patches)
+        return frozenset(point for point in points if any(point in span for span in spans))
 
     def _present_writes(self) -> list[Write]:
         """Return the writes that are in the module's memory, in a safe order for undoing them.
@@ -162,13 +204,18 @@ class PatchSets:
     @functools.cached_property
     def resume_points(self) -> frozenset[int]:
         """Where any patch set or named patch leads back to. A thread may be in one long after it was taken out."""
-        points = frozenset[int]().union(*(patch_set.resume_points for patch_set in self.all))
-        if any(region.holds_patch for region in self._regions):
-            from markpatch.targets.process.live_patches.records import read_parts, resume_points_of
+        return self.unseen_resume_points.union(*(part.record.resume_points for part in self.live_parts))
 
-            points |= resume_points_of(self._module, read_parts(self._module.process, [self._module], self._regions))
+    @functools.cached_property
+    def unseen_resume_points(self) -> frozenset[int]:
+        """Those of them that a view of the module does not show, as they belong to no patch that is in place."""
+        points = frozenset[int]().union(*(patch_set.resume_points for patch_set in self.all))
+        traced = {patch for patch_set in self.all for patch in patch_set.live_patches}
+        for part in self._parts:  # A thread in a patch set's trampoline may go on through a patch's code.
+            if not part.is_in_place and (part.may_be_in_use or part.identity in traced):
+                points |= part.record.resume_points
         outdated = (write for patch_set in self.all if patch_set.is_outdated for write in patch_set.writes)
-        return points.union(*map(self._displaced_targets, outdated))
+        return points.union(self.points_in_patches, *map(self._displaced_targets, outdated))
 
     def _displaced_targets(self, write: Write) -> Iterator[int]:
         """Yield the targets of the branches that a write has displaced, which an earlier release did not record."""
@@ -178,8 +225,9 @@ class PatchSets:
             offset = decoded[-1].end - write.address
 
     def has(self, write: Write) -> bool:
-        """Return whether a write is in the module's memory."""
-        return self._module.read(write.address, len(write.new)) == write.new
+        """Return whether a write is in the module's memory. A named patch may have made the same short jump."""
+        is_there = self._module.read(write.address, len(write.new)) == write.new
+        return is_there and not (self._patches_writes and (write.address, write.new) in self._patches_writes)
 
     def is_in_place(self, patch_set: PatchSet) -> bool:
         """Return whether all of a patch set's writes are in the module's memory."""

@@ -74,7 +74,10 @@ class ModuleProbes:
     @property
     def running_code(self) -> RunningCode:
         """What a plan for the module must allow for, beyond its file."""
-        return RunningCode(self._patch_sets.resume_points, self._is_intact, self.module.has_shadow_stack)
+        module, points = self.module, self._patch_sets.unseen_resume_points
+        if self._patch_sets.live_parts:
+            return RunningCode(frozenset(map(module.wrapped, points)), self._is_as_in_view, module.has_shadow_stack)
+        return RunningCode(points, self._is_intact, module.has_shadow_stack)
 
     @property
     def callers_of_functions(self) -> list[range]:
@@ -90,7 +93,7 @@ class ModuleProbes:
     def _file(self) -> ElfFile:
         file = self._module_cache.file_of(self.module, self._patch_sets)
         assert file is not None  # or it would have no probes
-        return file
+        return self._module_cache.as_patched(self.module, file, self._patch_sets) if self.module.file else file
 
     def plan(self, wanted: Mapping[ProbeKey, Listeners], hook_for: HookFinder | None = None) -> ProbePatch:
         """Return the patch after which just the wanted probes are on, less any new ones that have to be refused.
@@ -213,11 +216,19 @@ class ModuleProbes:
 
     def _can_restore(self, patch_set: PatchSet) -> bool:
         """Return whether a patch set that has been taken out can go in again."""
-        resume_points = self._patch_sets.resume_points
-        return not patch_set.is_outdated and all(
-            resume_points.isdisjoint(write.moves_in) and self._is_intact(write.address, write.address + len(write.old))
+        if patch_set.is_outdated or patch_set.live_patches != self._patch_sets.live_patches:
+            return False
+        resume_points, is_intact = self._patch_sets.unseen_resume_points, self.running_code.is_intact
+        return all(
+            resume_points.isdisjoint(write.moves_in) and is_intact(write.address, write.address + len(write.old))
             for write in patch_set.writes
         )
+
+    def _is_as_in_view(self, start: int, end: int) -> bool:
+        """Do as `_is_intact` for a module that has live patches. The addresses may be wrapped or not."""
+        own, original = self.module.unwrapped(start), self._patch_sets.overwritten
+        code = bytes(original.get(at, byte) for at, byte in enumerate(self.module.read(own, end - start), own))
+        return code == self._file.read(self.module.wrapped(start), end - start)
 
     def _is_intact(self, start: int, end: int) -> bool:
         """Return whether some code would be as in the file, once our own writes were undone."""

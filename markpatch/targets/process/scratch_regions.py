@@ -226,7 +226,8 @@ class ProcessRegion(ScratchRegion):
         self._undescribed.frames.series += series
 
     def add_relay(self, frame: FrameRules, code: bytes) -> None:
-        self._undescribed.relays.append(Relay(frame, code))
+        start = (frame.start + self.bias) % (1 << 8 * self._architecture.pointer_size) - self.bias  # as in `unwrapped`
+        self._undescribed.relays.append(Relay(frame._replace(start=start, end=start + frame.end - frame.start), code))
 
     @property
     def relays(self) -> list[FrameRules]:
@@ -238,6 +239,9 @@ class ProcessRegion(ScratchRegion):
 
     def add_symbols(self, names: Sequence[str], pointers: Sequence[int], sizes: Sequence[int]) -> None:
         self._undescribed.symbols.extend(names, pointers, sizes)
+
+    def added_symbols(self) -> Iterable[tuple[str, int, int]]:
+        return self._undescribed.symbols
 
     # The runtime learns of markers from files, so it is told nothing of a process's regions.
 
@@ -254,6 +258,16 @@ class ProcessRegion(ScratchRegion):
 def read_regions(process: Process, code_size: int | None = None) -> list[ProcessRegion]:
     """Return all the scratch regions that a process has, or those with one size of code."""
     return [ProcessRegion.read(process, start) for start, size in _headers(process) if code_size in (None, size)]
+
+
+def has_patch_regions(process: Process) -> bool:
+    """Return whether a process has had any named patch. This reads no record whole."""
+    beginning = f'{{"{PATCH_KEY}":'.encode()
+    for start, _ in _headers(process):
+        last = HEADER.unpack(process.read(start, HEADER.size).ljust(HEADER.size))[-1]
+        if process.read(start + last + _RECORD_HEADER.size, len(beginning)) == beginning:
+            return True
+    return False
 
 
 def writable_region_spans(process: Process) -> list[range]:

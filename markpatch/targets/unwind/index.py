@@ -74,7 +74,9 @@ class InheritedRows:
     def _row_at(self, address: int) -> IndexRow | None:
         """Return the row that holds at an address, if there is one and it can unwind."""
         position = bisect.bisect(self._rows, address, key=lambda row: row.start) - 1
-        return self._rows[position] if position >= 0 and self._rows[position].can_unwind else None
+        row = self._rows[position] if position >= 0 else None
+        is_in_reach = row and self._elf.segment_at(row.start) == self._elf.segment_at(address)
+        return row if row and is_in_reach and row.can_unwind else None
 
     def _continuing_at(self, address: int) -> IndexEntry | None:
         """Return the entry for a new row at an address that unwinds the code there just as its present row does."""

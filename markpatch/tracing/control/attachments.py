@@ -134,11 +134,12 @@ class AttachmentPlanner:
         attachment = Attachment(target, agent, agent.free_slot() if joined_slot is None else joined_slot)
         patches: list[Patch] = []
         modules = target.modules if self._query.functions else []
-        for module, matches in self._library_tails.added_to(found, modules, attachment.refusals):
+        files = self._module_cache.files_as_patched([*found, *modules])
+        for module, matches in self._library_tails.added_to(found, modules, files, attachment.refusals):
             attachment.refusals.update(matches.refusals)
             self._notices.add_all(matches.notices)
             patches += _plan_markers(attachment, module, matches)
-            patches += self._plan_probes(attachment, module, matches)
+            patches += self._plan_probes(attachment, module, files.get(module), matches)
             self._buffers.ring_files.start_allocating()  # The executable's scan has had the other processor until now.
 
         has_steps = any(patch.steps for patch in patches)
@@ -166,13 +167,15 @@ class AttachmentPlanner:
                 return session.slot
         return None
 
-    def _plan_probes(self, attachment: Attachment, module: Module, matches: FileMatches) -> list[Patch]:
+    def _plan_probes(
+        self, attachment: Attachment, module: Module, file: ElfFile | None, matches: FileMatches
+    ) -> list[Patch]:
         """Have the planner place a module's USDT probes, functions and lifecycle hooks, beside those that it has."""
         keys = [*matches.probes, *matches.lifecycle_hooks, *matches.tail_probes]
-        if not keys or module.file is None:
+        if not keys or file is None:
             return []
         if self._query.uses_durations:
-            describe = functools.partial(self._module_cache.describe, module.file)
+            describe = functools.partial(self._module_cache.describe, file)
             for key in filter(self._is_timed_by_name, matches.probes):
                 if ends_at_a_jump(key, describe, [*matches.tail_probes, *matches.awaited_marks]):
                     self._notices.add(f"'{key.function}' {_TIMED_IN_PART}")
@@ -180,7 +183,7 @@ class AttachmentPlanner:
         place, patches = (module.version, module.bias, attachment.slot), []
         outcome = self._outcomes.get(place)
         if outcome is None or not outcome.holds_in(attachment.target.process, keys):
-            patch, outcome = self._plan_anew(attachment, module, module.file, matches)
+            patch, outcome = self._plan_anew(attachment, module, file, matches)
             self._outcomes[place], patches = outcome, [patch]
         attachment.refusals.update(outcome.refusals)
         attachment.names |= outcome.names
@@ -255,6 +258,10 @@ class AttachmentPlanner:
         for module in modules:
             self._stack_names.add(module)
         tables = [unwind_tables(module, number_of(module)) for module in modules]
+        if any(region.holds_patch for region in attachment.target.regions):
+            from markpatch.tracing.control.patch_stacks import patch_tables
+
+            tables += patch_tables(attachment.target, self._stack_names)
         attachment.changes.append(functools.partial(attachment.agent.state.add_modules, tables))
 
     def _supply_errno(self, attachment: Attachment, found: Mapping[Module, FileMatches]) -> None:

@@ -39,17 +39,21 @@ class LibraryTails:
         self._import_at = functools.cache(module_cache.import_at)
 
     def added_to(
-        self, found: Mapping[Module, FileMatches], modules: Sequence[Module], refused: Collection[str]
+        self,
+        found: Mapping[Module, FileMatches],
+        modules: Sequence[Module],
+        file_of: Mapping[Module, ElfFile],
+        refused: Collection[str],
     ) -> Iterator[tuple[Module, FileMatches]]:
         """Yield the modules of a process that have something to patch, with their `tail_probes`.
 
         Plan each before taking the next, and keep `refused` up to date: targets come first, and a jump is followed
-        only if they have been planned.
+        only if they have been planned. `file_of` has each module's file, as it is patched.
         """
-        files = {module.file for module in modules if module.file and module.architecture is modules[0].architecture}
+        files = {file_of[it] for it in modules if it in file_of and it.architecture is modules[0].architecture}
         targets: dict[ElfFile | None, list[ProbeKey]] = defaultdict(list)
         jumps: dict[ElfFile | None, dict[int, list[_ExportedTarget] | None]] = defaultdict(dict)  # by PLT entry
-        work = [(module.file, keys) for module in found if (keys := self._chosen(found[module])) and module.file]
+        work = [(file_of[it], keys) for it in found if (keys := self._chosen(found[it])) and it in file_of]
         for file, keys in work:  # the list grows as it is walked
             for address, name in self._imports(file, keys):
                 if address not in jumps[file]:
@@ -65,12 +69,12 @@ class LibraryTails:
             return hex(target.address) not in refused and self._can_be_patched(target)
 
         places = {(module.version, module.bias) for module in found}
-        others = [it for it in modules if it.file in targets and (it.version, it.bias) not in places]
-        for module in sorted([*others, *found], key=lambda module: module.file not in targets):
-            leaving = jumps[module.file].items()
+        others = [it for it in modules if file_of.get(it) in targets and (it.version, it.bias) not in places]
+        for module in sorted([*others, *found], key=lambda module: file_of.get(module) not in targets):
+            leaving = jumps[file_of.get(module)].items()
             marks = [import_mark(address) for address, its in leaving if its and all(map(is_planned, its))]
             awaited = [import_mark(address) for address, its in leaving if its == []]
-            probes = [*sorted(set(targets.get(module.file, ()))), *marks]
+            probes = [*sorted(set(targets.get(file_of.get(module), ()))), *marks]
             yield module, replace(found.get(module, FileMatches()), tail_probes=probes, awaited_marks=awaited)
 
     def _chosen(self, matches: FileMatches) -> list[ProbeKey]:

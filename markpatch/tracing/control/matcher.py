@@ -195,10 +195,10 @@ class ProbeMatcher:
         for module in modules:
             if module.file is None:
                 self._notices.add(f"{module.path}: its file cannot be opened any more, so its functions are not seen")
-        executable = next((module.file for module in modules if module.is_executable), None)
-        libraries = [module.file for module in modules if module.file and not module.is_executable]
-        keys = self._keys_for_places(executable, libraries)
-        return {module: keys[module.file] for module in modules if module.file in keys}
+        files = self._module_cache.files_as_patched(modules)
+        executable = next((file for module, file in files.items() if module.is_executable), None)
+        keys = self._keys_for_places(executable, [file for module, file in files.items() if not module.is_executable])
+        return {module: keys[file] for module, file in files.items() if file in keys}
 
     def _keys_for_places(self, program: ElfFile | None, libraries: Sequence[ElfFile]) -> dict[ElfFile, list[ProbeKey]]:
         """Return the probes of the functions and the lines, for those files that have any."""

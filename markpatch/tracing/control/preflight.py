@@ -134,7 +134,8 @@ class Preflight:
     def _check_process(self, pid: int) -> _CheckedProcess:
         with Process(pid, files=self._module_cache.files) as process:
             found = self._matcher.match_process(process)
-            names = self._check_matches((module.file, matches) for module, matches in found.items())
+            patched = self._module_cache.files_as_patched(list(found))
+            names = self._check_matches((patched.get(module), matches) for module, matches in found.items())
             if not self._matcher.has_unmatched(names):
                 return _CheckedProcess(names, None)
             from markpatch.targets.process.launch.command import later_source

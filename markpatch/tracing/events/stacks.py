@@ -3,12 +3,13 @@
 import bisect
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from markpatch.classes import NamedTuple
 from markpatch.elf.debug_files import function_symbols
 from markpatch.elf.file import ElfFile
+from markpatch.elf.symbols import FunctionSymbol
 from markpatch.names import traced_name
 from markpatch.tracing.events.event import StackFrame
 from markpatch.tracing.events.event_types import FRAME
@@ -74,14 +75,24 @@ def number_of(module: "Module") -> int:
 
 
 def names_in(module: "Module") -> ModuleNames:
-    """Read the functions of a module. Of several names for one, the plainest is kept."""
-    functions = function_symbols(module.file).functions() if module.file else ()
+    """Read the functions of a module."""
+    file = module.file
+    functions = list(function_symbols(file).functions()) if file else []
+    if file and file.added_header:  # The records of its patches still have the names that `strip` takes.
+        from markpatch.elf.patched_view import added_functions
+
+        functions += added_functions(file)
+    return names_of(module.path, functions)
+
+
+def names_of(path: str, functions: Iterable[FunctionSymbol]) -> ModuleNames:
+    """Return the names of some functions. Of several for one, the plainest is kept."""
     plainest_last = sorted(functions, key=lambda function: plainness(function.name or ""), reverse=True)
     by_start = {function.start: function for function in plainest_last}
     starts = sorted(by_start)
     ends = [by_start[start].end for start in starts]
     symbols = [(by_start[start].name or "").partition("@")[0] for start in starts]
-    return ModuleNames(module.path, starts, ends, symbols)
+    return ModuleNames(path, starts, ends, symbols)
 
 
 def plainness(name: str) -> tuple[int, int, str]:
@@ -108,6 +119,10 @@ class StackNames:
             if file and self._finds_lines:
                 self._module_lines[number] = _ModuleLines(file, self.notify)
             self.modules[number] = functools.cache(functools.partial(names_in, module))
+
+    def add_names(self, number: int, names: ModuleNames) -> None:
+        """Add some code that has no file."""
+        self.modules.setdefault(number, lambda: names)
 
     def line_of(self, frame: RawFrame) -> FrameLine | None:
         """Return a frame's source line, if that is known."""

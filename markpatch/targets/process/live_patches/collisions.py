@@ -6,9 +6,12 @@ from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 from markpatch.patching.steps import SetBytes
 from markpatch.patching.target import Patch
+from markpatch.probes.tail_calls import address_of_mark
 from markpatch.targets.process.live_patches.records import LivePart, PartRecord, WriteKind
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.patch_sets import PatchSets
+
+_LANDING_PAD_SIZE = 4  # A PLT entry's jump may follow one.
 
 
 class _Taken(NamedTuple):
@@ -46,13 +49,32 @@ def explain_changed(
     return list(dict.fromkeys(f"{module.path}: {each.by} has changed the same code; {each.way_out}" for each in found))
 
 
-def check_untraced(module: Module, record: PartRecord, patch_sets: PatchSets) -> None:
-    """Raise RefusedError if a function that a part changes has probes. They were planned for the code that it has."""
+def check_untraced(module: Module, record: PartRecord, patch_sets: PatchSets, added: range = range(0)) -> None:
+    """Raise RefusedError if a function that a part changes has probes. They were planned for the code that it has.
+
+    `added` are the run-time addresses of the part's own code, if that is in use.
+    """
+    own_code = range(added.start - module.bias, added.stop - module.bias)
     for taken in _taken_by_probes(patch_sets):
         if any(overlap(taken.span, function) for function in record.functions):
             raise RefusedError(
                 f"{module.path}: {taken.by} is in a function that '{record.name}' changes; {taken.way_out}"
             )
+        if taken.span.start in own_code:
+            raise RefusedError(f"{module.path}: {taken.by} is in the code of '{record.name}'; {taken.way_out}")
+
+
+def _check_no_call_is_followed(module: Module, record: PartRecord, patch_sets: PatchSets) -> None:
+    """Raise RefusedError if a trace awaits the return of an import whose calls a part leads elsewhere."""
+    for key in patch_sets.listeners():
+        if key.is_import_mark:
+            entry = address_of_mark(key)
+            for write in record.writes:
+                if write.address - entry in (0, _LANDING_PAD_SIZE):
+                    raise RefusedError(
+                        f"{module.path}: cannot patch {write.subject}: a trace follows a tail call through it; "
+                        "end the trace first"
+                    )
 
 
 def check_free(module: Module, record: PartRecord, patch_sets: PatchSets, parts: Sequence[LivePart]) -> None:
@@ -60,6 +82,7 @@ def check_free(module: Module, record: PartRecord, patch_sets: PatchSets, parts:
     if messages := explain_changed(module, (write.span for write in record.writes), patch_sets, parts):
         raise RefusedError(*messages)
     check_untraced(module, record, patch_sets)
+    _check_no_call_is_followed(module, record, patch_sets)
     for taken in (*_taken_by_probes(patch_sets), *_taken_by_patches(module, parts)):
         if inside := record.resume_points.intersection(taken.span[1:]):
             raise RefusedError(

@@ -5,12 +5,13 @@ the module's own memory. So nothing is lost if markpatch is killed, and a forked
 """
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 from markpatch.targets.process.modules import Module, Process
+from markpatch.targets.process.patch_sets import PatchSets
 from markpatch.targets.process.records import Record
 from markpatch.targets.process.scratch_regions import PATCH_KEY, ProcessRegion
 
@@ -65,6 +66,7 @@ class PartRecord(NamedTuple):
     data_size: int  # of its variables, which follow the first `STATE_SIZE` bytes of its region
     data_checksum: int  # the CRC-32 of their first values
     may_run_at_exit: bool  # whether its code may register a function that the program runs as it exits
+    layout: Any  # of its added code, as JSON data for elf/patch_layout.py
     request: str  # a digest of what the user asked for
     contents: str = ""  # a digest of the other fields, and of the region's code and first data
 
@@ -84,6 +86,7 @@ class PartRecord(NamedTuple):
             "has_code": self.has_code,
             "data": [self.data_size, self.data_checksum],
             "at_exit": self.may_run_at_exit,
+            "layout": self.layout,
             "request": self.request,
             "contents": self.contents,
         }
@@ -97,6 +100,12 @@ class LivePart(NamedTuple):
     state: PartState
     module: Module | None  # None if that has been closed
     is_in_place: bool  # whether any of it is
+    present_writes: Sequence[PartWrite] = ()  # those that its module has, even if under a probe
+
+    @property
+    def identity(self) -> str:
+        """What tells the part from any other, in this process or another."""
+        return f"{self.record.contents}@{self.region.start:x}"
 
     @property
     def added_code(self) -> range:
@@ -118,7 +127,7 @@ class LivePart(NamedTuple):
     def is_partial(self) -> bool:
         """Whether only some of the part is in place, as it may be after both markpatch and its helper were killed."""
         stable = (write for write in self.record.writes if write.kind is not WriteKind.VARIABLE)
-        return self.module is not None and self.is_in_place and not all(has_write(self.module, it) for it in stable)
+        return self.is_in_place and not all(write in self.present_writes for write in stable)
 
 
 def module_identity(module: Module) -> list[Any]:
@@ -131,7 +140,7 @@ def has_write(module: Module, write: PartWrite) -> bool:
     return module.read(write.address, len(write.new)) == write.new
 
 
-def read_parts(process: Process, modules: Iterable[Module], regions: Iterable[ProcessRegion]) -> list[LivePart]:
+def read_parts(process: Process, modules: Iterable[Module], regions: Sequence[ProcessRegion]) -> list[LivePart]:
     """Return the parts in some scratch regions, by name. One whose module is not given counts as closed."""
     by_identity = {tuple(module_identity(module)): module for module in modules}
     parts = []
@@ -145,15 +154,38 @@ def read_parts(process: Process, modules: Iterable[Module], regions: Iterable[Pr
                 raise RefusedError(
                     f"process {process.pid}: markpatch's own record at {region.start:#x} is damaged"
                 ) from None
-            is_in_place = module is not None and state is PartState.APPLIED and _is_present(module, record.writes)
-            parts.append(LivePart(record, region, state, module, is_in_place))
+            if module is None or state is not PartState.APPLIED:
+                parts.append(LivePart(record, region, state, module, is_in_place=False))
+                continue
+            present = _present_writes(module, record.writes, regions)
+            parts.append(LivePart(record, region, state, module, _is_present(module, record.writes, present), present))
     return sorted(parts, key=lambda part: part.record.name)
 
 
-def _is_present(module: Module, writes: list[PartWrite]) -> bool:
+def applied_writes(module: Module, regions: Iterable[ProcessRegion]) -> Iterator[tuple[int, bytes]]:
+    """Yield the address and the new bytes of each write of the parts that have been put in a module."""
+    for region in regions:
+        is_own = region.holds_patch and region.records[0]["patched_module"] == module_identity(module)
+        if is_own and region.is_mapped and module.process.read(region.span.start, 1) == bytes([PartState.APPLIED]):
+            yield from ((write.address, write.new) for write in _part_record(region.records[0]).writes)
+
+
+def _present_writes(module: Module, writes: list[PartWrite], regions: Sequence[ProcessRegion]) -> list[PartWrite]:
+    """Return those of some writes that a module has, or would have again once its probes were taken out."""
+    if all(has_write(module, write) for write in writes):
+        return writes
+    traced = PatchSets(module, regions).overwritten
+
+    def without_probes(span: range) -> bytes:
+        return bytes(traced.get(at, byte) for at, byte in zip(span, module.read(span.start, len(span)), strict=True))
+
+    return [write for write in writes if without_probes(write.span) == write.new]
+
+
+def _is_present(module: Module, writes: list[PartWrite], present: list[PartWrite]) -> bool:
     """Return whether a module still has some writes that were made. It has lost them if it was closed and opened."""
     if stable := [write for write in writes if write.kind is not WriteKind.VARIABLE]:
-        return any(has_write(module, write) for write in stable)
+        return any(write in present for write in stable)
     return module.is_executable or any(module.read(write.address, len(write.old)) != write.old for write in writes)
 
 
@@ -175,6 +207,7 @@ def _part_record(stored: Record) -> PartRecord:
         data_size=stored["data"][0],
         data_checksum=stored["data"][1],
         may_run_at_exit=stored["at_exit"],
+        layout=stored["layout"],
         request=stored["request"],
         contents=stored["contents"],
     )
@@ -185,9 +218,3 @@ def overwritten_bytes(module: Module, parts: Iterable[LivePart]) -> dict[int, in
     own = (part for part in parts if part.is_in_place and part.module is module)
     writes = (write for part in own for write in part.record.writes if has_write(module, write))
     return {at: byte for write in writes for at, byte in enumerate(write.old, write.address)}
-
-
-def resume_points_of(module: Module, parts: Iterable[LivePart]) -> frozenset[int]:
-    """Return the addresses in a module to which the code of its patches may still lead."""
-    own = (part for part in parts if part.module is module and part.state is not PartState.VACANT)
-    return frozenset[int]().union(*(part.record.resume_points for part in own))

@@ -30,7 +30,7 @@ from markpatch.targets.process.live_patches.stacks import StackJudge
 from markpatch.targets.process.live_patches.unwinder import StackUnwinder
 from markpatch.targets.process.live_patches.waiting import ThreadsInsideError, ThreadWatch
 from markpatch.targets.process.modules import Module
-from markpatch.targets.process.patch_sets import PatchSets
+from markpatch.targets.process.patch_sets import PatchSets, regions_of
 from markpatch.targets.process.ptrace.parked_frames import has_parked_frame, switches_contexts
 from markpatch.targets.process.ptrace.tracee import Tracee
 from markpatch.targets.process.target import ProcessTarget
@@ -148,6 +148,10 @@ class PatchSwitch:
                         yield range(start, end)
                     elif not first or first[0].end != end:
                         yield range(start + 1, end)
+            if not self._is_going_in:  # An ended trace's trampolines may lead into the middle of what comes back.
+                points = PatchSets(module, self._target.regions).points_in_patches
+                if any(point in write.span for point in points for write in part.record.writes):
+                    yield from (range(it.start, it.span.stop) for it in regions_of(module, self._target.regions))
 
     def _watch(self, watched: list[range]) -> ThreadWatch:
         return ThreadWatch(self._process, StackJudge(self._process, self._unwinder, watched), self._target.call_resumer)
@@ -190,7 +194,7 @@ def plan_revert(target: ProcessTarget, parts: Sequence[LivePart], waits: bool) -
     for part in parts:
         module = part.module
         assert module is not None
-        check_untraced(module, part.record, PatchSets(module, target.regions))
+        check_untraced(module, part.record, PatchSets(module, target.regions), part.added_code)
         for write in part.record.writes:
             now = module.read(write.address, len(write.new))
             if write.kind is WriteKind.VARIABLE and now not in (write.old, write.new):

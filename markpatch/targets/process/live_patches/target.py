@@ -229,6 +229,7 @@ class ProcessPatches(PatchTarget):
         changed = {*(point.address for point in points), *(write.address for write in overwrites)}
         functions = {span for at in changed for span in _function_around(built, at)}
         entries = {point.address for point in points if point.skipped_by}  # A loop there does not pass the payload.
+        layout = built.stored_layout(space.region)
         space.region.add_unwind_tables(built.elf)
         record = PartRecord(
             name=name,
@@ -242,6 +243,7 @@ class ProcessPatches(PatchTarget):
             data_size=len(space.data),
             data_checksum=zlib.crc32(space.data),
             may_run_at_exit=space.region.may_run_at_exit,
+            layout=layout,
             request=self._digest,
         )
         collisions.check_free(module, record, self._patch_sets(module), self._parts)
