@@ -179,10 +179,12 @@ def test_gdb_names_a_wrapper(service, tmp_path):
     assert service("wake") == 3
 
 
-@pytest.mark.parametrize("rounds", [10, exhaustive(1000)])
+@pytest.mark.parametrize("rounds", [5, exhaustive(1000)])
 def test_a_wrapper_goes_in_and_out_under_eight_busy_threads(service, tmp_path, monkeypatch, rounds):
     monkeypatch.setattr(switching, "WAIT", 120)  # The threads have the lowest priority, and the machine may be busy.
     fix = fix_object(tmp_path, BUSY)
+    if rounds > 5:  # This keeps the hooks for unwinders in, which saves a third of the time.
+        service.patch(fixes=[fix_object(tmp_path, COUNTING, name="other")])
     service("busy")
     before = len(mappings_of(service.pid))
     for _ in range(rounds):

@@ -13,7 +13,7 @@ from markpatch.errors import RefusedError
 from markpatch.targets.process.live_patches.stacks import Sighting, StackJudge
 from markpatch.targets.process.live_patches.unwinder import StackCopy, copy_stack
 from markpatch.targets.process.modules import Process
-from markpatch.targets.process.procfs.maps import blocked_call, is_dead, threads_of
+from markpatch.targets.process.procfs.maps import BlockedCall, blocked_call, is_dead, threads_of
 from markpatch.targets.process.procfs.sleeps import processor_time, sleep_count
 from markpatch.targets.process.ptrace.tracee import (
     PATIENCE,
@@ -35,6 +35,7 @@ _FIRST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds for which threads are held w
 _OVERTIME = 10.0  # seconds past a deadline for threads that only lack a processor, as on a busy machine
 _FAIR_CHANCE = 0.1  # seconds of processor time in which a running thread should have been seen outside
 _LONGEST_SYSTEM_CALL = 4  # bytes; after a stop, the kernel puts a blocked thread back before its instruction
+_MOST_AT_ONCE = 16  # threads that are interrupted for one look
 _STEP = 0.00002  # seconds for which those others run
 
 
@@ -48,6 +49,13 @@ class _ThreadLook(NamedTuple):
     sighting: Sighting
     sleeps: int  # its count of sleeps, once it has gone back into any system call that it was in
     first_time: float  # the processor time that it had used by the first look
+
+
+class _StoppedCopy(NamedTuple):
+    """What is read of a thread while it is stopped."""
+
+    stack: StackCopy
+    sleeps: int  # how often it has gone to sleep; the stop counts
 
 
 class ThreadWatch:
@@ -74,72 +82,104 @@ class ThreadWatch:
             seen.update(new)
 
     def _await_each(self, waiting: list[int], deadline: float, may_repeat: Callable[[int], bool] | None) -> None:
-        """Wait for some threads, each at its own time. None is held for longer than it takes to copy its stack."""
+        """Wait for some threads, each at its own time. With `may_repeat`, a call that is seen to end will do."""
         looks: dict[int, _ThreadLook] = {}
-
-        def has_left(thread: int) -> bool:
+        pause = _FIRST_PAUSE
+        while True:
             try:
-                return self._has_left(thread, looks, may_repeat)
+                left = self._look_at(waiting, looks, may_repeat)
             except BusyError:
                 if time.monotonic() > deadline:
                     raise
-                return False
-
-        def has_had_its_chance(thread: int) -> bool:
-            if thread not in looks:
-                return False
-            if may_repeat is None or blocked_call(pid, thread) or time.monotonic() > deadline + _OVERTIME:
-                return True
-            return not 0 < processor_time(pid, thread) < looks[thread].first_time + _FAIR_CHANCE
-
-        pid, pause = self._process.pid, _FIRST_PAUSE
-        while waiting := [thread for thread in waiting if not has_left(thread)]:
-            if time.monotonic() > deadline and (staying := list(filter(has_had_its_chance, waiting))):
-                raise self._refusal(looks[thread].sighting for thread in staying)
+                left = set()
+            if not (waiting := [thread for thread in waiting if thread not in left]):
+                return
+            if time.monotonic() > deadline:
+                is_final = may_repeat is None or time.monotonic() > deadline + _OVERTIME
+                inside = [looks[thread] for thread in waiting if thread in looks]
+                if staying := [look for look in inside if is_final or self._has_had_its_chance(look)]:
+                    raise self._refusal(look.sighting for look in staying)
             time.sleep(pause)
             pause = min(1.2 * pause, _LONGEST_PAUSE)
 
-    def _has_left(self, thread: int, looks: dict[int, _ThreadLook], may_repeat: Callable[[int], bool] | None) -> bool:
-        """Look at one thread, unless it is still asleep where it was. If it is inside, note that in `looks`.
+    def _has_had_its_chance(self, look: _ThreadLook) -> bool:
+        """Return whether a thread sleeps, or has run for long enough that it should have been seen to leave."""
+        pid, thread = self._process.pid, look.sighting.thread
+        return bool(blocked_call(pid, thread)) or not 0 < processor_time(pid, thread) < look.first_time + _FAIR_CHANCE
 
-        With `may_repeat`, a thread also counts as having left if it is in another call, or is on its way out.
+    def _look_at(
+        self, threads: list[int], looks: dict[int, _ThreadLook], may_repeat: Callable[[int], bool] | None
+    ) -> set[int]:
+        """Look at some threads once, and return those that have left. `looks` takes note of the others."""
+        pid, left = self._process.pid, set[int]()
+        sleeps: dict[int, int] = {}  # by each thread that has to be stopped
+        for thread in threads:
+            count, call = sleep_count(pid, thread), blocked_call(pid, thread)
+            if call and thread in looks and count <= looks[thread].sleeps:
+                continue  # It is still asleep where it was.
+            if call and self._sleeps_outside(thread, call, count):
+                left.add(thread)
+            else:
+                sleeps[thread] = count
+        copies = as_tracer(functools.partial(self._copy_each, list(sleeps))) if sleeps else {}
+        for thread, count in sleeps.items():
+            sighting = self._judge.sighting(copies[thread].stack) if thread in copies else None
+            earlier = looks.get(thread)
+            if sighting is None or (earlier and may_repeat and _is_leaving(earlier, sighting, count, may_repeat)):
+                left.add(thread)
+            else:
+                first_time = earlier.first_time if earlier else processor_time(pid, thread)
+                looks[thread] = _ThreadLook(sighting, copies[thread].sleeps + 1, first_time)
+        return left
+
+    def _sleeps_outside(self, thread: int, call: BlockedCall, sleeps: int) -> bool:
+        """Return whether a blocked thread can be shown to be outside the code without waking it, as most can."""
+        if self._judge.has_link_register:
+            return False
+        copy, pid = copy_stack(self._process, thread, {"pc": call.pc, "sp": call.sp}), self._process.pid
+        is_undisturbed = blocked_call(pid, thread) == call and sleep_count(pid, thread) == sleeps
+        return is_undisturbed and not self._judge.may_be_inside(copy)
+
+    def _copy_each(self, threads: list[int]) -> dict[int, _StoppedCopy]:
+        """Copy the stacks of those of some threads that are still alive. Each goes on as soon as that is done.
+
+        A few are interrupted together, since each may have to wait for a processor before it can stop.
         """
-        pid, earlier = self._process.pid, looks.get(thread)
-        sleeps, call = sleep_count(pid, thread), blocked_call(pid, thread)
-        if call and earlier and sleeps <= earlier.sleeps:
-            return False
-        if call and not self._judge.has_link_register:  # Most threads sleep elsewhere, and need not be stopped.
-            asleep = copy_stack(self._process, thread, {"pc": call.pc, "sp": call.sp})
-            is_undisturbed = blocked_call(pid, thread) == call and sleep_count(pid, thread) == sleeps
-            if is_undisturbed and not self._judge.may_be_inside(asleep):
-                return True
-        copy, sleeps_in_stop = as_tracer(functools.partial(self._copy_stopped, thread))
-        if copy is None or (sighting := self._judge.sighting(copy)) is None:
-            return True
-        first_time = earlier.first_time if earlier else processor_time(pid, thread)
-        looks[thread] = _ThreadLook(sighting, sleeps_in_stop + 1, first_time)
-        if earlier is None or may_repeat is None:
-            return False
-        before = earlier.sighting
-        if any(sighting.caller.get(name, value) != value for name, value in before.caller.items()):
-            return True  # This is another call.
-        has_moved = abs(sighting.pc - before.pc) > _LONGEST_SYSTEM_CALL or sleeps > earlier.sleeps
-        return has_moved and not any(map(may_repeat, (*before.calls, *sighting.calls)))
+        copies: dict[int, _StoppedCopy] = {}
+        for first in range(0, len(threads), _MOST_AT_ONCE):
+            observer, few = self._new_observer(), threads[first : first + _MOST_AT_ONCE]
+            observer.look_at(few)
+            pending: list[Tracee] = []
+            try:
+                for thread in few:
+                    if (tracee := Tracee(self._process.pid, thread)).seize() and observer.should_interrupt(tracee):
+                        tracee.interrupt()
+                        pending.append(tracee)
+                    self._copy_stopped(pending, observer, copies)
+            finally:  # Even after an error, the system calls of those that have been interrupted may need mending.
+                deadline = time.monotonic() + PATIENCE
+                while pending and time.monotonic() < deadline:
+                    time.sleep(_STEP)
+                    self._copy_stopped(pending, observer, copies)
+            if pending:
+                raise BusyError(
+                    f"process {self._process.pid}: thread {pending[0].thread} does not stop, as in an uninterruptible "
+                    "sleep; try again later"
+                )
+        return copies
 
-    def _copy_stopped(self, thread: int) -> tuple[StackCopy | None, int]:
-        """Stop one thread to copy its stack, and to count its sleeps. The copy is None if the thread has ended."""
-        tracee, observer = Tracee(self._process.pid, thread), self._new_observer()
-        observer.look_at([thread])
-        if not tracee.seize():
-            return None, 0
-        try:
-            if not stop_threads([tracee], observer):
-                return None, 0
-            if tracee.stop is Stop.EXEC:
-                raise OutOfDateError
-            return self._copy(tracee), sleep_count(tracee.pid, thread)
-        finally:
-            release_threads([tracee], observer)
+    def _copy_stopped(self, pending: list[Tracee], observer: StopObserver, copies: dict[int, _StoppedCopy]) -> None:
+        """Copy the stacks of those interrupted threads that have stopped, release them, and take them off the list."""
+        for tracee in [tracee for tracee in pending if tracee.stop or tracee.poll()]:
+            pending.remove(tracee)
+            try:
+                observer.stopped(tracee)
+                if tracee.stop is Stop.EXEC:
+                    raise OutOfDateError
+                if tracee.stop is not Stop.GONE:
+                    copies[tracee.thread] = _StoppedCopy(self._copy(tracee), sleep_count(tracee.pid, tracee.thread))
+            finally:
+                release_threads([tracee], observer)
 
     def _copy(self, tracee: Tracee) -> StackCopy:
         return copy_stack(self._process, tracee.thread, tracee.registers(self._architecture))
@@ -191,6 +231,15 @@ class ThreadWatch:
 
     def _refusal(self, sightings: Iterable[Sighting]) -> ThreadsInsideError:
         return ThreadsInsideError(*(f"process {self._process.pid}: {self._judge.describe(it)}" for it in sightings))
+
+
+def _is_leaving(earlier: _ThreadLook, now: Sighting, sleeps: int, may_repeat: Callable[[int], bool]) -> bool:
+    """Return whether a thread that is still inside some code is in another call of it, or is moving and in no loop."""
+    before = earlier.sighting
+    if any(now.caller.get(name, value) != value for name, value in before.caller.items()):
+        return True
+    has_moved = abs(now.pc - before.pc) > _LONGEST_SYSTEM_CALL or sleeps > earlier.sleeps
+    return has_moved and not any(map(may_repeat, (*before.calls, *now.calls)))
 
 
 def _living_threads(pid: int) -> list[int]:
