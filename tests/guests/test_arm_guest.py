@@ -5,6 +5,7 @@ import shutil
 import pytest
 from support.kernels import (
     KERNELS,
+    LIVE_PROGRAMS,
     build_guest_programs,
     install_in_guest,
     install_package_in_guest,
@@ -19,17 +20,18 @@ pytestmark = pytest.mark.kernels
 KERNEL = KERNELS[1]._replace(machine="qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on")
 SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls remote_calls
     killing_the_tool under_yama installing_a_filter dropping_privileges limiting_memory finishing_a_write
-    comparing_counts comparing_values"""
+    comparing_counts comparing_values patching_live unwinding_live_patches"""
 # Arm and Thumb programs use the same C library and system calls, so most scenes run in only one of the two modes.
 SCENES_BY_ISA = {
     "aarch64": f"{SCENES} querying_sqlite",
     "arm": """switching tracing unwinding static_unwinding remote_calls dropping_privileges limiting_memory
-        comparing_values""",
+        comparing_values unwinding_live_patches""",
     "thumb": """switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool
-        installing_a_filter finishing_a_write comparing_counts comparing_values""",
+        installing_a_filter finishing_a_write comparing_counts comparing_values patching_live""",
 }
-PROGRAMS = """libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
-    stress-slot sandbox dropper limiter writer static-unwinding generated"""
+PROGRAMS = f"""libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
+    stress-slot sandbox dropper limiter writer static-unwinding generated
+    {LIVE_PROGRAMS}"""
 
 
 @pytest.fixture(scope="module")

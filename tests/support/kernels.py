@@ -18,6 +18,8 @@ PYTHON = "/usr/bin/python3.11"  # here, and in the guests
 GUEST_SOURCES = FIXTURES / "guest"
 # The guest's clock advances by 2 ns for each instruction, and skips idle time. So a busy host makes no timeout late.
 _COUNTED_TIME = "-icount shift=1,sleep=off"
+# What the scenes of live patches need.
+LIVE_PROGRAMS = "libplugin.so service throwing bound.o adding.o nested.o counting_calls.o cleaning.o"
 _INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev
@@ -160,6 +162,7 @@ def build_guest_programs(directory, package, isa, names):
     shutil.copy(package / "built" / {"x86_64": "x86-64", "thumb": "arm"}.get(isa, isa) / "libmarkpatch.so", folder)
     flags = "-O2", "-pthread", *with_sdt(folder), *["-mbranch-protection=standard"] * (isa == "aarch64")
     library, beside = ("-shared", "-fPIC"), (f"-L{folder}", "-Wl,-rpath,$ORIGIN")
+    live, fix = FIXTURES / "live_patches", ("-c", "-g", "-fPIC")
     lenient = "-Wno-unused-result", "-Wno-unused-parameter"
     unwinding = FIXTURES / "unwinding/interrupted.cpp", "-fnon-call-exceptions", "-DSAMPLES=300"
     (folder / "generated.c").write_text(generate(seed=0))
@@ -180,6 +183,14 @@ def build_guest_programs(directory, package, isa, names):
         "sandbox": [FIXTURES / "tracing/sandbox.c", *lenient],
         "dropper": [FIXTURES / "tracing/dropper.c", *lenient],
         "limiter": [FIXTURES / "tracing/limiter.c", *lenient],
+        "libplugin.so": [live / "plugin.c", *library, "-nostartfiles"],
+        "service": [live / "service.c", *beside, "-lplugin"],
+        "throwing": [live / "unwinding.cpp", "-static-libstdc++"],
+        "bound.o": [live / "bound.c", *fix],
+        "adding.o": [live / "adding.c", *fix],
+        "nested.o": [live / "adding.c", "-DNESTED", *fix],
+        "counting_calls.o": [live / "counting_calls.c", *fix],
+        "cleaning.o": [live / "cleaning.cpp", *fix],
         "rewriting": [FIXTURES / "runtime/rewriting.c"],
         "stress-nop": [FIXTURES / "runtime/stress.c", *beside, "-lmarkpatch"],
         "stress-slot": [FIXTURES / "runtime/stress.c", "-DMARK_SLOTS", *beside, "-lmarkpatch"],

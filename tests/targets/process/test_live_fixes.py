@@ -22,41 +22,10 @@ int __wrap_fsync(int descriptor) { (void)descriptor; errno = EIO; return -1; }
 """
 TRIPLING = "int __real_plugin_scale(int); int __wrap_plugin_scale(int n) { return 3 * __real_plugin_scale(n); }"
 COUNTING = "static int calls; int __wrap_limit(void) { return ++calls; }"
-BUSY = "static int calls; int __real_outer(int); int __wrap_outer(int n) { calls++; return __real_outer(n) + 1000; }"
-# libc calls strlen itself, and has so resolved it. It has not resolved strstr, and nor has the program.
-BOUND = """#define _GNU_SOURCE
-#include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
-#include <unistd.h>
-extern volatile int rejected;
-extern __thread int requests, plugin_calls;
-extern int plugin_factor;
-int __real_price(int), limit(void);
-const char *volatile text = "a needle";
-size_t (*volatile measure)(const char *) = strlen;
 
-int __wrap_price(int n)
-{
-    switch (n) {
-    case 0: return (int)(strlen(text) + measure(text));
-    case 1: return (int)(strstr(text, text + 2) - text);
-    case 2: return close(-1) ? errno : 0;
-    case 3: return ++requests;
-    case 4: return plugin_calls + plugin_factor;
-    case 5: return fileno(stdout) + 10 * (environ[0] != NULL) + 100 * (time(NULL) > 0);
-    case 6: { char *path = realpath("/", NULL); n = path ? *path : 0; free(path); return n; }
-    }
-    rejected = limit();
-    return __real_price(n);
-}
-"""
-CLEANING = """extern "C" { extern int cleanups; int __real_work(int); }
-struct Guard { ~Guard() { cleanups += 10; } };
-extern "C" int __wrap_work(int action) { Guard guard; return __real_work(action); }
-"""
+
+def build_fix(directory, source, *flags, isa="x86_64"):
+    return build(directory / "fix.o", SOURCES / source, "-O2", "-g", "-fPIC", "-c", *flags, isa=isa)
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +44,7 @@ def service(program):
     [("x86_64", "-pie"), ("i386", "-pie"), ("x86_64", "-no-pie -fno-pie"), ("x86_64", "-fno-plt -Wl,-z,now")],
 )
 def test_a_fix_is_bound_to_the_program_and_its_libraries(tmp_path, isa, flags):
-    fixes = [fix_object(tmp_path, BOUND, isa=isa), fix_object(tmp_path, FAILING_FSYNC, name="sync", isa=isa)]
+    fixes = [build_fix(tmp_path, "bound.c", isa=isa)]
     with Service(build_service(tmp_path, *flags.split(), isa=isa)) as service:
         before = code_of(service.pid)
         service("scale")
@@ -100,8 +69,7 @@ def test_a_librarys_function_is_wrapped_for_all_callers_unless_a_module_is_named
 
 @pytest.mark.parametrize("flags", ["-mtls-dialect=gnu", "-mtls-dialect=gnu2"])
 def test_a_fix_in_a_library_uses_its_thread_locals(service, tmp_path, flags):
-    text = "extern __thread int plugin_calls; int __wrap_plugin_twice(int n) { return n + plugin_calls; }"
-    service.patch(fixes=[fix_object(tmp_path, text, flags)])
+    service.patch(fixes=[build_fix(tmp_path, "counting_calls.c", flags)])
     assert [service("twice"), service("scale"), service("twice")] == [41, 2, 42]
 
 
@@ -158,7 +126,7 @@ def test_unwinders_pass_through_a_wrapper_until_the_last_thread_has_left_it(tmp_
     program = build(tmp_path / "program", SOURCES / "unwinding.cpp", "-O2", flags, "-pthread", *native(isa), isa=isa)
     with Service(program) as service:
         frames, before = service("frames"), code_of(service.pid)
-        service.patch(fixes=[fix_object(tmp_path, CLEANING, suffix=".cpp", isa=isa)])
+        service.patch(fixes=[build_fix(tmp_path, "cleaning.cpp", isa=isa)])
         with markpatch.trace(functions=["sleeper*"], pid=service.pid) as trace:
             finish(trace)
         assert [service("throw"), service("frames"), service("sleep")] == [11, frames + 1, 1]
@@ -179,10 +147,10 @@ def test_gdb_names_a_wrapper(service, tmp_path):
     assert service("wake") == 3
 
 
-@pytest.mark.parametrize("rounds", [5, exhaustive(1000)])
-def test_a_wrapper_goes_in_and_out_under_eight_busy_threads(service, tmp_path, monkeypatch, rounds):
+@pytest.mark.parametrize(("rounds", "is_nested"), [(5, False), (5, True), exhaustive(1000, False)])
+def test_a_wrapper_goes_in_and_out_under_eight_busy_threads(service, tmp_path, monkeypatch, rounds, is_nested):
     monkeypatch.setattr(switching, "WAIT", 120)  # The threads have the lowest priority, and the machine may be busy.
-    fix = fix_object(tmp_path, BUSY)
+    fix = build_fix(tmp_path, "adding.c", f"-DNESTED={is_nested:d}")
     if rounds > 5:  # This keeps the hooks for unwinders in, which saves a third of the time.
         service.patch(fixes=[fix_object(tmp_path, COUNTING, name="other")])
     service("busy")
