@@ -16,6 +16,7 @@ from markpatch.targets.process.live_patches.module_choice import matching_module
 from markpatch.targets.process.live_patches.records import LivePart, read_parts
 from markpatch.targets.process.live_patches.switching import plan_revert
 from markpatch.targets.process.live_patches.target import AbsentError, AlreadyPatchedError, patch_process
+from markpatch.targets.process.live_patches.vacancy import vacate_reverted
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.family import borrows_memory, descendants
@@ -87,7 +88,8 @@ def _revert(name: str, options: LiveOptions, target: ProcessTarget, only_checks:
     def take_out() -> None:
         switch.commit()
         with contextlib.suppress(RefusedError, BadFileError):  # The patch is out, and the hooks do no harm.
-            ProcessTarget(target.process, target.module_cache).release_unwinders()
+            if vacate_reverted(target.process, target.call_resumer):
+                ProcessTarget(target.process, target.module_cache).release_unwinders()
 
     if only_checks:
         switch.check_threads()

@@ -352,9 +352,9 @@ class ProcessTarget(Target):
         """Return whether no thread is in the code of a named patch, and none can get there."""
         if not any(region.holds_patch for region in self.regions):
             return True
-        from markpatch.targets.process.live_patches.vacancy import are_all_vacant
+        from markpatch.targets.process.live_patches.vacancy import vacate_reverted
 
-        return not self._stopped and self.in_helper(lambda: are_all_vacant(self.process, self.call_resumer))
+        return not self._stopped and self.in_helper(lambda: vacate_reverted(self.process, self.call_resumer))
 
     def introduce_stubs(self) -> None:
         """After a job: if its stops have left a thread waiting in a stub, make that stub known to the unwinders.

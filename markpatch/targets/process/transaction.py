@@ -255,16 +255,27 @@ class Transaction:
         self._groups = _neighbours(sorted([*present, *set(expected)]))
         self._batches = _split_at_traps(process, modules, _batches(process, edits), present)
 
-    def commit(self, stopped: Sequence[Tracee] = ()) -> bool:
+    @property
+    def displaced(self) -> Collection[int]:
+        """The run-time addresses from which threads have to be moved."""
+        return self._moves.keys()
+
+    def look_ahead(self) -> None:
+        """Do what can be done of the search for parked frames before the stop, which makes that shorter."""
+        if self._parked:
+            self._parked.look_ahead()
+
+    def commit(self, stopped: Sequence[Tracee] = (), are_threads_clear: bool = False) -> bool:
         """Write all the edits, unless the memory is not as the plan took it to be.
 
-        Each write is whole and leaves a state that runs correctly, so we may die between any two.
+        Each write is whole and leaves a state that runs correctly, so we may die between any two. With
+        `are_threads_clear`, the caller has seen that no thread will go on at any of `displaced`.
         """
         if not all(map(self._holds, self._groups)):
             return False
         if not stopped:  # a running thread could see a batch half made
             self._batches = _alone(self._process, self._edits)
-        if self._moves:
+        if self._moves and not are_threads_clear:
             move_threads(self._process, stopped, self._moves)
         if self._parked:
             self._parked.move()

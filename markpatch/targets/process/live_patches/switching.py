@@ -174,11 +174,15 @@ class PatchSwitch:
         may_be_parked = bool(vanishing) and switches_contexts(self._process)
         can_be_half_seen = not all(part.record.is_passed_once for part, _ in self._parts)
         watched = [*vanishing, *self._changing_code()] if self._waits and can_be_half_seen else vanishing
+        if any(watched):  # Then every stack is searched anyway, and need not be again for threads to move.
+            displaced = (at for at in transaction.displaced if not any(at in span for span in watched))
+            watched = [*watched, *(range(at, at + 1) for at in displaced)]
+        transaction.look_ahead()
 
         def commit(tracees: Sequence[Tracee]) -> bool:
             if may_be_parked:
                 self._check_none_parked(vanishing, tracees)
-            return transaction.commit(tracees)
+            return transaction.commit(tracees, are_threads_clear=any(watched))
 
         return self._watch(watched).while_all_outside(commit, max(self._deadline, time.monotonic() + WAIT / 2))
 

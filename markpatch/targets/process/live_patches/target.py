@@ -4,8 +4,9 @@ import contextlib
 import functools
 import hashlib
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from markpatch.analysis.go_code import GoCode, is_go
 from markpatch.analysis.loops import may_repeat
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile, map_file
@@ -227,6 +228,7 @@ class ProcessPatches(PatchTarget):
         # A write to a PLT entry is at none of the places. It changes what calls go to, and no function's own course.
         overwrites = (write for write in writes if write.kind is WriteKind.CODE and write.subject in built.places)
         changed = {*(point.address for point in points), *(write.address for write in overwrites)}
+        _check_not_go(built, changed)
         functions = {span for at in changed for span in _function_around(built, at)}
         entries = {point.address for point in points if point.skipped_by}  # A loop there does not pass the payload.
         layout = built.stored_layout(space.region)
@@ -275,6 +277,15 @@ def _kind_of_write(built: BuiltPatch, address: int) -> WriteKind:
         return WriteKind.CODE
     segment = built.elf.segment_at(address)
     return WriteKind.VARIABLE if segment and segment.flags & headers.PF_W else WriteKind.CONSTANT
+
+
+def _check_not_go(built: BuiltPatch, addresses: Iterable[int]) -> None:
+    """Raise RefusedError if any of some addresses is in Go code."""
+    if is_go(built.elf) and any(map(GoCode(built.plan.code_map.program).holds, addresses)):
+        raise RefusedError(
+            f"{built.elf.path}: its Go code cannot be patched while it runs, since a goroutine may be suspended at any "
+            "instruction, on a stack that no thread has; patch the file"
+        )
 
 
 def _function_around(built: BuiltPatch, address: int) -> list[range]:

@@ -13,7 +13,7 @@ from markpatch.elf.unwind_rows import UnwindRow, row_at
 from markpatch.errors import BadFileError
 from markpatch.layouts.lookups import ADDED_CODE_STRUCTS
 from markpatch.targets.process.modules import Module, Process
-from markpatch.targets.process.ptrace.positions import SavedContext, is_stack, saved_contexts, stack_above
+from markpatch.targets.process.ptrace.positions import SavedContext, is_stack, signal_frames, stack_above
 from markpatch.targets.process.rebuilt_files import rebuilt_file
 from markpatch.targets.process.scratch_regions import read_regions
 
@@ -54,14 +54,19 @@ class CodeOwner(NamedTuple):
 
 def copy_stack(process: Process, thread: int, registers: Registers) -> StackCopy:
     """Copy the stacks of a thread that is not running."""
-    sp = registers["sp"] - registers["sp"] % process.architecture.pointer_size
-    frames, spans = list(saved_contexts(process, sp)), list[range]()
-    for pointer in (sp, *(frame.sp - frame.sp % process.architecture.pointer_size for frame in frames)):
-        if not any(pointer in span for span in spans):
-            spans.append(stack_above(process, pointer))
-    mappings = [(span, process.mapping_at(span.start)) for span in spans]
-    is_whole = all(it is None or span.stop == it.end or is_stack(process, it) for span, it in mappings)
-    return StackCopy(thread, registers, {it.start: process.read(it.start, len(it)) for it in spans}, frames, is_whole)
+    stacks: dict[int, bytes] = {}
+    frames: list[SavedContext] = []
+    pointers, is_whole = [registers["sp"]], True
+    for sp in pointers:  # A handler on a stack of its own leads to the stack that it has interrupted.
+        if not any(0 <= sp - start < len(data) for start, data in stacks.items()):
+            span = stack_above(process, sp - sp % process.architecture.pointer_size)
+            data = stacks[span.start] = process.read(span.start, len(span))
+            found = list(signal_frames(process, span, data))
+            frames += found
+            pointers += (frame.sp for frame in found)
+            mapping = process.mapping_at(span.start)
+            is_whole &= mapping is None or span.stop == mapping.end or is_stack(process, mapping)
+    return StackCopy(thread, registers, stacks, frames, is_whole)
 
 
 class StackUnwinder:

@@ -18,10 +18,11 @@ _WAIT = 0.25  # seconds
 _MOST_SEARCHED, _CHUNK, _LARGEST_GUARD = 256 << 20, 1 << 20, 64 << 10  # bytes
 
 
-def are_all_vacant(process: Process, new_observer: ObserverMaker) -> bool:
-    """Return whether no patch with code of its own is in place, and no thread is in the code of any other."""
+def vacate_reverted(process: Process, new_observer: ObserverMaker) -> bool:
+    """Do as `vacate` for all the parts that are out. Returns whether no patch's code is then in use at all."""
     in_use = [part for part in read_parts(process, process.modules(), read_regions(process)) if part.may_be_in_use]
-    return not any(part.is_in_place for part in in_use) and vacate(process, new_observer, in_use)
+    reverted = [part for part in in_use if not part.is_in_place]
+    return vacate(process, new_observer, reverted) and len(reverted) == len(in_use)
 
 
 def vacate(process: Process, new_observer: ObserverMaker, parts: Sequence[LivePart]) -> bool:

@@ -125,6 +125,8 @@ class ThreadWatch:
         for thread, count in sleeps.items():
             sighting = self._judge.sighting(copies[thread].stack) if thread in copies else None
             earlier = looks.get(thread)
+            if may_repeat and sighting and not sighting.calls:
+                sighting = None  # Nothing shows that it is inside, let alone that it stays there.
             if sighting is None or (earlier and may_repeat and _is_leaving(earlier, sighting, count, may_repeat)):
                 left.add(thread)
             else:

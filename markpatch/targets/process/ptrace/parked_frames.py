@@ -38,9 +38,18 @@ class ParkedFrames:
         self._is_small = sum(map(len, used)) <= _SMALL
         self._seen = [] if self._is_small else [frame.saved_at for frame in _frames_in(process, used)]
 
+    def look_ahead(self) -> None:
+        """Search a small process now, while it runs. If it has had no signal frame, `move` need not search it."""
+        if self._is_small and not switches_contexts(self._process):
+            process = self._process
+            spans = (span for span in _writable_memory(process) if not _is_first_stack(process, span))
+            self._is_small = any(_frames_in(process, _used_memory(process, spans)))
+
     def move(self) -> None:
         """Make each frame that would go on at a key of `moves` go on at its value. The process must be stopped."""
         process = self._process
+        if not self._is_small and not self._seen:
+            return
         if self._is_small:
             process.read_mappings()
             spans = _writable_memory(process)
@@ -90,6 +99,11 @@ def switches_contexts(process: Process) -> bool:
     """
     files = (module.file for module in process.modules() if module.file and "/libcrypto." not in module.path)
     return any(file.imports("swapcontext") or (file.is_program and file.symbols.named("swapcontext")) for file in files)
+
+
+def _is_first_stack(process: Process, span: range) -> bool:
+    mapping = process.mapping_at(span.start)
+    return mapping is not None and mapping.path == "[stack]"
 
 
 def _stack_around(process: Process, sp: int) -> range:

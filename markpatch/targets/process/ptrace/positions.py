@@ -87,10 +87,10 @@ def has_returned_from_handler(process: Process, registers: Registers) -> bool:
     return any((frame.pc, frame.sp) == (pc, sp) for frame in signal_frames(process, below))
 
 
-def signal_frames(process: Process, stack: range) -> Iterator[SavedContext]:
-    """Yield what looks like a signal frame in some memory, be it in use or not."""
+def signal_frames(process: Process, stack: range, data: bytes | None = None) -> Iterator[SavedContext]:
+    """Yield what looks like a signal frame in some memory, be it in use or not. `data` is that, if it has been read."""
     frame, pointer_size = process.architecture.threads.frame, process.architecture.pointer_size
-    data = process.read(stack.start, len(stack))
+    data = process.read(stack.start, len(stack)) if data is None else data
     for mark in re.finditer(frame.mark, data, re.DOTALL):
         places = mark.start() + frame.pc, mark.start() + frame.sp
         if min(places) >= 0 and (stack.start + mark.start()) % pointer_size == 0:
