@@ -100,6 +100,14 @@ class SavedAt(NamedTuple):
     offset: int
 
 
+class PoppedFrame(NamedTuple):
+    """A frame of `size` bytes above the register `base`, with the registers that are saved at offsets from that."""
+
+    base: int
+    size: int
+    saved: list[SavedAt]
+
+
 class UnwindIndex(abc.ABC):
     """The format of a table, such as .ARM.exidx, by which programs unwind in place of .eh_frame."""
 
@@ -121,6 +129,10 @@ class UnwindIndex(abc.ABC):
 
         `saved` gives the registers to restore, by their offsets from `base`.
         """
+
+    @abc.abstractmethod
+    def popped_by(self, instructions: bytes) -> PoppedFrame | None:
+        """Return the frame that some unwind instructions pop, or None if it is not of a form that `popping` takes."""
 
     @abc.abstractmethod
     def before_return(self, mnemonic: str, operands: str) -> bytes | None:

@@ -122,6 +122,15 @@ def row_at(description: FrameDescription, offset: int) -> UnwindRow:
     return UnwindRow(interpreter.state, expression, rules, *units, is_signal_frame)
 
 
+def row_of(state: FrameState, return_column: int) -> UnwindRow:
+    """Return the row for a frame whose registers are all kept, lost, or saved at offsets from the frame address."""
+    rules = {
+        number: FrameInstruction(0, _UNDEFINED if offset is None else _OFFSETS[0], [number, offset or 0], b"")
+        for number, offset in state.saved.items()
+    }
+    return UnwindRow(state, None, rules, 1, return_column, is_signal_frame=False)
+
+
 def _evaluate(
     rule: FrameInstruction, stack: list[int], registers: Mapping[int, int], read: WordReader, pointer_size: int
 ) -> int:

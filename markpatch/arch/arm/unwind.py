@@ -8,17 +8,19 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from markpatch.arch.arm.operands import CORE_NUMBERS
-from markpatch.arch.interface import AddedRow, IndexRow, IndexRules, Reader, SavedAt, UnwindIndex
+from markpatch.arch.interface import AddedRow, IndexRow, IndexRules, PoppedFrame, Reader, SavedAt, UnwindIndex
 from markpatch.regexes import regex
 
 _ROW = struct.Struct("<II")
 _CANNOT_UNWIND = 1
 _IS_INLINE = 1 << 31  # otherwise the second word is the distance to the instructions
 _SHORT_FORM, _LONG_FORM = 0x80, 0x81  # the first bytes of the entries that have no personality routine of their own
-_FP, _SP, _PC = 11, 13, 15
+_FP, _SP, _LR, _PC = 11, 13, 14, 15
 # Instructions. The first two have the number of words in their low bits, and the third that of a register.
 _RAISE, _LOWER, _STACK_FROM, _FINISH, _POP_LOW, _POP_HIGH = 0x00, 0x40, 0x90, 0xB0, 0xB100, 0x8000
+_POP_RANGE, _RAISE_FAR, _POP_VECTORS, _POP_VECTOR_RANGE = 0xA0, 0xB2, (0xC8, 0xC9), 0xD0
 _LONGEST_STEP = 256
+_INSTRUCTION = regex(rb"[\x80-\x8f\xb1\xb3\xc6-\xc9].|\xb2[\x80-\xff]*.|.", re.DOTALL)
 _UP_TO_FINISH = regex(rb"(?:[\x80-\x8f\xb1\xb3\xc6-\xc9].|\xb2[\x80-\xff]*.|[^\xb0])*", re.DOTALL)
 
 
@@ -60,6 +62,27 @@ def _pop(register: int) -> bytes:
     return (_POP_LOW | 1 << register if register < 4 else _POP_HIGH | 1 << register - 4).to_bytes(2, "big")
 
 
+def _popped_registers(instruction: bytes) -> list[int]:
+    """Return the core registers that an unwind instruction pops."""
+    first, mask = instruction[0], int.from_bytes(instruction, "big")
+    if first & 0xF0 == _POP_RANGE:
+        return [*range(4, 5 + (first & 7)), *[_LR] * (first >> 3 & 1)]
+    mask = (mask & 0xFFF) << 4 if first & 0xF0 == _POP_HIGH >> 8 else mask & 15 if first == _POP_LOW >> 8 else 0
+    return [register for register in range(16) if mask >> register & 1]
+
+
+def _stack_distance(instruction: bytes) -> int | None:
+    """Return how far an unwind instruction moves the stack pointer, if it restores no core register."""
+    first = instruction[0]
+    if first < 2 * _LOWER:
+        return (4 * (first & 0x3F) + 4) * (-1 if first & _LOWER else 1)
+    if first == _RAISE_FAR:
+        return 0x204 + 4 * sum((byte & 0x7F) << 7 * index for index, byte in enumerate(instruction[1:]))
+    if first in _POP_VECTORS:
+        return 8 * ((instruction[-1] & 15) + 1)
+    return 8 * ((first & 7) + 1) if first & 0xF8 == _POP_VECTOR_RANGE else None
+
+
 class ExceptionIndex(UnwindIndex):
     """The format of .ARM.exidx. Linkers merge equal neighbouring rows, so one row may span several functions."""
 
@@ -95,6 +118,22 @@ class ExceptionIndex(UnwindIndex):
                 instructions += _move_stack(offset - at) + _pop(register)
                 at = offset + 4
         return instructions + _move_stack(size - at)
+
+    def popped_by(self, instructions: bytes) -> PoppedFrame | None:
+        base, size, saved = _SP, 0, list[SavedAt]()
+        for instruction in _INSTRUCTION.findall(instructions):
+            if instruction[0] == _FINISH:
+                break
+            if instruction[0] & 0xF0 == _STACK_FROM and not saved:
+                base, size = instruction[0] & 15, 0
+            elif registers := _popped_registers(instruction):
+                saved += (SavedAt(register, size + 4 * index) for index, register in enumerate(registers))
+                size += 4 * len(registers)
+            elif (distance := _stack_distance(instruction)) is not None:
+                size += distance
+            else:
+                return None
+        return None if any(place.register in (_SP, _PC) for place in saved) else PoppedFrame(base, size, saved)
 
     def before_return(self, mnemonic: str, operands: str) -> bytes | None:
         if (mnemonic, operands) == ("bx", "lr"):

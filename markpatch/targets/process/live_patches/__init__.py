@@ -10,4 +10,5 @@ views.py            shows a module's patches to a trace.
 switching.py        puts the parts in or takes them out, at a moment that waiting.py finds.
 vacancy.py          proves that the code or the variables of a reverted patch are no longer in use.
 stacks.py           judges whether a thread is inside some code, and unwinder.py walks its stack for that.
+frame_finder.py     gives that the unwind rules at an address.
 """

@@ -118,7 +118,7 @@ class StackJudge:
             for at, word in self._words_inside(start, data)
             if at not in passed
         ]
-        if last.is_interrupted and self._link_column in last.registers:
+        if self._link_column in last.registers:
             words.append(last.registers[self._link_column])
         for word in words:
             address = word & self._unwinder.address_mask

@@ -4,14 +4,17 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
+from markpatch.arch.code import lift
+from markpatch.arch.neutral import Trait
 from markpatch.arch.threads import Registers
 from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile
-from markpatch.elf.unwind import DamagedFramesError, FrameSearch, describe_frame
-from markpatch.elf.unwind_rows import UnwindRow, row_at
+from markpatch.elf.unwind import DamagedFramesError
+from markpatch.elf.unwind_rows import UnwindRow
 from markpatch.errors import BadFileError
 from markpatch.layouts.lookups import ADDED_CODE_STRUCTS
+from markpatch.targets.process.live_patches.frame_finder import FrameFinder
 from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.ptrace.positions import SavedContext, is_stack, signal_frames, stack_above
 from markpatch.targets.process.rebuilt_files import rebuilt_file
@@ -80,7 +83,7 @@ class StackUnwinder:
         top = max((it.end for it in process.mappings if it.path == "[stack]"), default=1 << 64)
         bits = (top - 1).bit_length() if architecture.pointer_size > 4 else 32
         self.address_mask = (1 << bits) - 1 & ~architecture.mode_mask
-        self._search = functools.cache(FrameSearch)
+        self._finder = functools.cache(FrameFinder)
         self._row = functools.cache(self._read_row)
 
     def backtrace(self, copy: StackCopy) -> Backtrace:
@@ -98,9 +101,7 @@ class StackUnwinder:
         frames = [CallFrame(copy.registers["pc"], True, known)]
         while len(frames) < _MOST_FRAMES:
             frame = frames[-1]
-            row = self._row(frame.pc if frame.is_interrupted else frame.pc - 1)
-            if row is None and (exact := self._row(frame.pc)) and exact.is_signal_frame:
-                row = exact  # A handler returns to the very first instruction of the kernel's code for that.
+            row = self._row(frame.pc, frame.is_interrupted)
             if row is None or row.is_outermost:
                 return Backtrace(frames, is_complete=row is not None)
             try:
@@ -110,7 +111,9 @@ class StackUnwinder:
             if row.return_column not in caller or columns.stack not in caller:
                 break
             pc = caller[columns.pc] = caller[row.return_column] & self.address_mask
-            if (pc, caller[columns.stack]) == (frame.pc, frame.registers[columns.stack]) or not self._is_code(pc):
+            is_unsaved = row.return_column not in row.rules and pc == frame.pc  # Its own call has set that register.
+            is_stuck = (pc, caller[columns.stack]) == (frame.pc, frame.registers[columns.stack])
+            if is_unsaved or is_stuck or not self._is_code(pc):
                 break
             frames.append(CallFrame(pc, row.is_signal_frame, caller))
         return Backtrace(frames, is_complete=False)
@@ -119,12 +122,29 @@ class StackUnwinder:
         mapping = self._process.mapping_at(address)
         return mapping is not None and "x" in mapping.permissions
 
-    def _read_row(self, address: int) -> UnwindRow | None:
+    def _read_row(self, pc: int, is_interrupted: bool) -> UnwindRow | None:
+        """Return the rules for a frame that is to go on at a run-time address."""
         with contextlib.suppress(DamagedFramesError, BadFileError):
-            owner = self.owner_of(address)
-            if owner and (frame := self._search(owner.file).at(address - owner.bias)):
-                return row_at(describe_frame(owner.file, frame), address - owner.bias - frame.start)
+            owner = self.owner_of(pc if is_interrupted else pc - 1)
+            if owner is None:
+                return None
+            finder, address = self._finder(owner.file), pc - owner.bias
+            if is_interrupted:
+                return finder.row_at(address, is_in_body=self._is_in_system_call(pc))
+            if row := finder.row_at(address - 1, is_in_body=True):
+                return row
+            row = finder.row_at(address, is_in_body=False)  # A handler returns to the first byte of the kernel's code.
+            return row if row and row.is_signal_frame else None
         return None
+
+    def _is_in_system_call(self, pc: int) -> bool:
+        """Return whether a thread is just before or just after a system call, where an unwind index holds for it."""
+        for isa in self._architecture.instruction_sets if self._architecture.unwind_index else ():
+            for start in (pc, pc - isa.alignment):
+                decoded = lift(isa.name, self._process.read(start, isa.alignment), start)
+                if decoded and decoded[0].traits & Trait.SYSTEM_CALL and decoded[0].condition is None:
+                    return True
+        return False
 
     def owner_of(self, address: int) -> CodeOwner | None:
         """Return what describes the code at a run-time address, if anything does."""
