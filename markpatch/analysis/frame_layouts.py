@@ -34,7 +34,7 @@ def frame_layouts(program: Program, function: Function) -> dict[int, FrameState]
     names = architecture.threads.dwarf_registers
     link = names[architecture.columns.return_address]
     kept = frozenset([link, *architecture.threads.callee_saved])
-    layouts = {}
+    layouts: dict[int, FrameState] = {}
     for address, known in _follow(program, function, _Known({SP: 0}, kept, {}), link).items():
         base = next((name for name in (SP, *ISAS[function.isa].frame_registers) if name in known.pointers), None)
         instruction = program.instruction(function.isa, address)
