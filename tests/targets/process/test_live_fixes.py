@@ -9,7 +9,7 @@ from support.fixes import fix_object
 from support.ordinary import ordinary_user
 from support.processes import NOBODY, native, open_directory
 from support.service import SOURCES, Service, build_plugin, build_service, mappings_of, patches_in
-from support.tools import build, capture, check, cli, exhaustive, need
+from support.tools import build, build_text, capture, check, cli, exhaustive, need
 from support.tracing import code_of, eventually, finish
 
 import markpatch
@@ -108,6 +108,59 @@ def test_variables_that_the_program_points_at_are_never_reset(service, tmp_path)
         service.patch(fixes=[fix_object(tmp_path, text)])
         assert service("limit") == expected
         service.revert("fix")
+
+
+def test_a_call_goes_in_and_out_of_one_region(service, tmp_path):
+    fix = fix_object(
+        tmp_path, "extern volatile int rejected; void note(int n) { static int sum; rejected = sum += n; }"
+    )
+    sizes = set()
+    for _ in range(2):
+        service.patch(markpatch.Call("price", "note(n)"), fixes=[fix])
+        assert [service("price", 1), service("price", 2)] == [101, 203]
+        service.revert("fix")
+        assert service("price", 3) == 303
+        sizes.add(len(mappings_of(service.pid)))
+    assert len(sizes) == 1
+
+
+def test_a_pointer_to_an_import_is_wrapped_unless_the_program_has_changed_it(tmp_path):
+    text = """#include <stdio.h>
+    #include <unistd.h>
+    static int own(int descriptor) { return descriptor + 7; }
+    int (*volatile kept)(int) = fsync, (*volatile changed)(int) = fsync;
+    int main(void)
+    {
+        for (changed = own; getchar() != EOF; fflush(stdout))
+            printf("%d\\n", 100 * kept(0) + changed(0));
+    }"""
+    with Service(build_text(tmp_path, text, "-O2")) as service:
+        service.patch(fixes=[fix_object(tmp_path, "int __wrap_fsync(int descriptor) { return descriptor + 2; }")])
+        assert service() == 207
+        service.revert("fix")
+        assert service() == -93
+
+
+def test_a_seccomp_filter_is_a_reason_to_refuse(tmp_path):
+    text = """#include <linux/filter.h>
+    #include <linux/seccomp.h>
+    #include <stdio.h>
+    #include <sys/prctl.h>
+    __attribute__((noipa)) int limit(void) { return 10; }
+    int main(void)
+    {
+        struct sock_filter allow = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW);
+        prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){1, &allow});
+        for (; getchar() != EOF; fflush(stdout))
+            printf("%d\\n", limit());
+    }"""
+    with Service(build_text(tmp_path, text, "-O2")) as service:
+        arguments = "patch", "--pid", service.pid, "--with", fix_object(tmp_path, COUNTING)
+        result = cli(*arguments)
+        assert (result.status, "--despite-seccomp" in result.err, service()) == (2, True, 10)
+        assert (cli(*arguments, "--despite-seccomp").status, service()) == (0, 1)
+        assert (cli("revert", "fix", "--pid", service.pid).status, service()) == (0, 10)
 
 
 def test_a_changed_header_gives_new_code(service, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.service import Service, build_plugin, build_service, mappings_of, patches_in
-from support.tools import cli, exhaustive
+from support.tools import cli, exhaustive, go_build
 from support.tracing import code_of, eventually, finish
 
 import markpatch
@@ -285,6 +285,15 @@ def test_a_patch_that_is_half_in_is_shown_and_can_be_reverted(service):
     assert "only a part of the patch 'both'" in cli("list", "--pid", service.pid).err
     service.revert("both")
     assert service("outer") == 5
+
+
+@pytest.mark.exhaustive
+def test_go_code_is_refused(tmp_path):
+    text = 'package main\nimport "os"\nfunc main() { for { os.Stdin.Read([]byte{0}); os.Stdout.WriteString("1\\n") } }'
+    (tmp_path / "main.go").write_text(text)
+    go_build("-o", "main", "main.go", cwd=tmp_path)
+    with Service(tmp_path / "main") as service, pytest.raises(markpatch.RefusedError, match="Go code"):
+        service.patch(Insert("main.main", "nop"), wait=False, ignore_copies=True)
 
 
 def test_a_stopped_process_stays_stopped(service):

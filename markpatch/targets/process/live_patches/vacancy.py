@@ -9,7 +9,7 @@ from markpatch.targets.process.live_patches.unwinder import StackUnwinder
 from markpatch.targets.process.live_patches.waiting import ObserverMaker, ThreadsInsideError, ThreadWatch
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.maps import MemoryMapping
-from markpatch.targets.process.ptrace.parked_frames import written_memory
+from markpatch.targets.process.ptrace.parked_frames import switches_contexts, written_memory
 from markpatch.targets.process.ptrace.positions import is_stack
 from markpatch.targets.process.ptrace.tracee import BusyError
 from markpatch.targets.process.scratch_regions import read_regions
@@ -29,6 +29,8 @@ def vacate(process: Process, new_observer: ObserverMaker, parts: Sequence[LivePa
     """Wait briefly for all threads to leave the code of some parts that are out. Returns False if one may be there."""
     if not parts:
         return True
+    if switches_contexts(process):  # A coroutine may be suspended there, on a stack that no thread has.
+        return False
     judge = StackJudge(process, StackUnwinder(process, process.modules()), (part.added_code for part in parts))
     try:
         ThreadWatch(process, judge, new_observer).await_vacancy(time.monotonic() + _WAIT)
