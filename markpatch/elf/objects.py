@@ -20,6 +20,7 @@ from markpatch.elf.relocations import RelocationTable
 from markpatch.elf.symbols import STT_FUNC, STT_NOTYPE, STT_OBJECT, STT_SECTION, Symbol, SymbolTable
 from markpatch.model import Import, Pointer
 
+FIX_SECTION_MARK = ".markpatch."  # The name of a merged fix's section ends in this and the number of its patch.
 _FIRST_ADDRESS = 0x4D400000  # far from the numbers that programs use, and within a signed 32-bit operand
 _PAGE = 4096
 _PADDING = 16  # the nops that follow each section of code, as a linker's would
@@ -248,6 +249,10 @@ class ObjectFile(ElfFile):
             return self._symbol(index)
         address = self._imports_start + _PAGE * (len(self._imported) + rank)
         return Symbol(self.new_imports[rank], address, 0, STT_NOTYPE, False, headers.SHN_UNDEF, index)
+
+    def is_from_fix(self, symbol: Symbol) -> bool:
+        """Return whether a symbol is in one of the sections that a patch has merged into the file."""
+        return symbol.section < self.section_count and FIX_SECTION_MARK in self.sections[symbol.section].name
 
     def anchor(self, address: int) -> Symbol | None:
         """Return a local symbol from which a relocation can reach an address: the section's, a label or a variable."""

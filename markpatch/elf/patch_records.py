@@ -59,6 +59,7 @@ class PatchRecord(NamedTuple):
     branch_targets: frozenset[int]  # where its code, or the code that it replaced, leads in the file's own
     added: range = range(0)  # the addresses of its added code, in a linked file
     layout: Any = None  # of that code, as JSON data for patch_layout.py
+    wrapped_imports: Sequence[str] = ()  # in an object file, the names whose relocations lead to its wrappers instead
 
     def branch_target_in(self, address: int, size: int) -> int | None:
         """Return one of the branch targets that lies among some bytes, and after the first."""
@@ -95,6 +96,12 @@ def patch_records(elf: ElfFile) -> list[PatchRecord]:
     return [stored.record for stored in stored_records(elf)]
 
 
+def import_wrappers(elf: ObjectFile, records: Sequence[PatchRecord]) -> dict[str, int]:
+    """Return the index of the wrapper's symbol for each import that some patches wrap. The newest of a name counts."""
+    names = (name for record in records for name in record.wrapped_imports)
+    return {name: each.position for name in names for each in elf.symbols.named(f"__wrap_{name}") if each.is_local}
+
+
 def record_contents(elf: ElfFile, record: PatchRecord) -> bytes:
     """Return the contents of a record's note."""
     import json
@@ -108,6 +115,7 @@ def record_contents(elf: ElfFile, record: PatchRecord) -> bytes:
         "branch_targets": [addresses.pack(address) for address in sorted(record.branch_targets)],
         "added": [record.added.start, record.added.stop],
         **({"layout": record.layout} if record.layout else {}),
+        "wrapped_imports": record.wrapped_imports,
     }
     text = json.dumps(document, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 4)
@@ -178,6 +186,7 @@ def _unpack(elf: ElfFile, contents: bytes) -> PatchRecord:
             frozenset(map(addresses.unpack, document["branch_targets"])),
             range(*map(_number, document["added"])),
             document.get("layout"),
+            wrapped_imports=[_text(name) for name in document.get("wrapped_imports", ())],
         )
     except (ValueError, TypeError, LookupError, RecursionError):
         raise damaged from None

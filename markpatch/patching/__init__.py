@@ -11,6 +11,8 @@ Everything else needs new code, and goes one way:
 `patch` starts in named_patch.py. A fix in C goes through linked_fixes.py: fixes/ links it, and wrappers/ and calls/
 lead into it. copies/ finds what a patch would miss of a function, and signatures/ what a fix declares wrongly.
 patch_layouts.py describes a patch's added code for its record, and patched_code_map.py lets a trace plan in that code.
+object_fixes.py takes the place of linked_fixes.py in an object file. earlier_patches.py keeps a patch out of the way of
+those that a file has already, and branch_names.py names branch targets for a dry run.
 
 The words that these modules share:
 

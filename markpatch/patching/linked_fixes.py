@@ -50,6 +50,7 @@ class LinkedFixes:
     """Plan `with_insertions`, then call `place`, apply the plan, and call `finish`."""
 
     _placed: PlacedFixes
+    merge = None  # Nothing is left for the target to do.
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class LinkedFixes:
         self.places = list(fixes.wrapped)
         self.wrappers: list[PlacedWrapper] = []  # `finish` gives these
         self._defines, self._named, self._calls = request.defines, named, calls
-        self._signatures = _signature_checker(code_map.elf, fixes, request.defines)
+        self._signatures = signature_checker(code_map.elf, fixes, request.defines)
         refusals = []
         try:
             self._wrappers = Wrappers(code_map, markers, fixes, request.defines, self._check)
@@ -130,7 +131,8 @@ class LinkedFixes:
         return [*self._wrappers.steps(self._placed, self._image), *shown, *self._placed.shown]
 
 
-def _signature_checker(elf: ElfFile, fixes: Fixes, defines: Mapping[str, str | int]) -> SignatureChecker | None:
+def signature_checker(elf: ElfFile, fixes: Fixes, defines: Mapping[str, str | int]) -> SignatureChecker | None:
+    """Return what compares some fixes with a file's debug information, if the file has any."""
     attach_debug_file(elf)
     if not elf.dwarf_file.has_debug_information:
         return None

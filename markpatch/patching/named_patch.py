@@ -16,6 +16,7 @@ from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import ET_REL
 from markpatch.elf.image import Image
+from markpatch.elf.objects import ObjectFile
 from markpatch.elf.patch_records import PatchRecord
 from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from markpatch.patching.fixes.reading import Fixes
     from markpatch.patching.fixes.space import ImportFinder, LinkNeeds, LinkSpace
     from markpatch.patching.linked_fixes import LinkedFixes
+    from markpatch.patching.object_fixes import FixMerge, ObjectFixes
     from markpatch.patching.wrappers.wrapper_set import PlacedWrapper
 
 
@@ -66,6 +68,7 @@ class BuiltPatch(NamedTuple):
     branch_targets: frozenset[int]  # where its code, or the code that it replaces, leads in the file's own
     off_switches: Mapping[int, bytes] | None = None  # what `revert` writes over its added code, by address
     wrappers: Sequence["PlacedWrapper"] = ()
+    merge: "FixMerge | None" = None  # the fixes that are still to be merged into an object file
     mappings: Sequence[tuple[int, str]] = ()  # the address and the letter of each mapping symbol of its fixes
 
     def stored_layout(self, space: CodeSpace) -> dict[str, Any]:
@@ -177,6 +180,12 @@ def _read_fixes(
 ) -> "tuple[ElfFile, Fixes] | tuple[None, None]":
     """Return the file to link a request's fixes into, and those fixes, if it has any. Raises MarkpatchError."""
     if request.fixes:
+        if not target.files():
+            raise RefusedError(f"{target.name}: has no object file that a fix could go into")
+        if isinstance(target.files()[0], ObjectFile):
+            from markpatch.patching.object_fixes import read_for_objects
+
+            return read_for_objects(request, target)
         from markpatch.patching.linked_fixes import read_for_target
 
         calls_first = sorted(located, key=lambda each: not isinstance(each.patch, Call))
@@ -211,7 +220,7 @@ class _PartBuilder:
         self._elf, self._target = elf, target
         self._markers = find_markers(elf)
         self._code_map = CodeMap(elf, self._markers)
-        self._fixes: LinkedFixes | None = None
+        self._fixes: LinkedFixes | ObjectFixes | None = None
         self._rewrites = Rewrites(self._code_map, assembler, target.image_of(elf))
         self._calls: Calls | None = None
         self._named = NamedFunctions(self._code_map.analysis)
@@ -246,9 +255,15 @@ class _PartBuilder:
 
     def add_fixes(self, fixes: "Fixes", request: PatchRequest) -> None:
         """Check and add the fixes of a request, with their wrappers. Raises RefusedError."""
-        from markpatch.patching.linked_fixes import LinkedFixes
+        common = fixes, request, self._target, self._code_map, self._markers, self._named
+        if isinstance(self._elf, ObjectFile):
+            from markpatch.patching.object_fixes import ObjectFixes
 
-        self._fixes = LinkedFixes(fixes, request, self._target, self._code_map, self._markers, self._named, self._calls)
+            self._fixes = ObjectFixes(*common)
+        else:
+            from markpatch.patching.linked_fixes import LinkedFixes
+
+            self._fixes = LinkedFixes(*common, self._calls)
         self._places[:0] = self._fixes.places
 
     def build(self) -> BuiltPatch:
@@ -273,7 +288,9 @@ class _PartBuilder:
         notices = [*self._notices, *self._rewrites.notices, *(fixes.notices if fixes else ())]
         built = BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, notices, targets)
         if fixes:
-            return built._replace(wrappers=fixes.wrappers, off_switches=fixes.off_switches, mappings=fixes.mappings)
+            return built._replace(
+                wrappers=fixes.wrappers, off_switches=fixes.off_switches, mappings=fixes.mappings, merge=fixes.merge
+            )
         return built
 
     def _plan(self, insertions: Sequence[Insertion]) -> Plan:

@@ -91,6 +91,8 @@ def definitions(elf: ElfFile, name: str) -> list[Symbol]:
     symbols = elf.symbols.named(name) + elf.symbols.starting_with(name.encode(errors="replace") + b"@")
     symbols = [symbol for symbol in symbols if symbol.is_defined and symbol.type != STT_FILE]
     own = [symbol for symbol in symbols if not any(start <= symbol.value < end for start, end in elf.added_ranges)]
+    if isinstance(elf, ObjectFile):
+        own = [symbol for symbol in own if not elf.is_from_fix(symbol)]
     return list({symbol.value: symbol for symbol in own or symbols}.values())
 
 

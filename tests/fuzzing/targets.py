@@ -11,6 +11,7 @@ import struct
 import zlib
 
 import zstandard
+from support.fixes import fix_object
 from support.generated_values import generate_main, generate_unit
 from support.linking import link
 from support.loaders import loader_program
@@ -140,8 +141,8 @@ def fixes(directory):
     for isa, cc in ways:
         for program, fix in (("target.c", "plain_fix.c"), ("throwing_target.cpp", "throwing_fix.cpp")):
             built = build(directory / f"{isa}-{program}.out", sources / program, "-O1", isa=isa)
-            fix_object = build(directory / "fix.o", sources / fix, "-c", "-O2", "-fPIC", isa=isa, cc=cc)
-            cases.append((built, _seed(fix_object)))
+            compiled = build(directory / "fix.o", sources / fix, "-c", "-O2", "-fPIC", isa=isa, cc=cc)
+            cases.append((built, _seed(compiled)))
     path, output = directory / "input.o", directory / "output"
 
     def target(chance):
@@ -149,6 +150,35 @@ def fixes(directory):
         path.unlink(missing_ok=True)
         path.write_bytes(mutate(chance, *seed))
         yield lambda: link(program, path, output=output)
+
+    return target
+
+
+def named_patches(directory):
+    """The records of patches and the undo records, and fixes as they are merged into an object file."""
+    text = "int puts(const char *), __real_discount(void);"
+    text += 'int __wrap_discount(void) { return puts("") + __real_discount(); }'
+    text += "int __wrap_printf(const char *text, ...) { return puts(text); }"
+    seeds, merges = [], []
+    for isa, flags in ("x86_64", ()), ("x86_64", ("-c",)), ("thumb", ("-c",)):
+        shop = build(directory / f"{isa}{len(flags)}", FIXTURES / "shop.c", "-O2", *flags, isa=isa)
+        fix = fix_object(directory, text, "-g0", isa=isa)
+        markpatch.patch(shop, [markpatch.Bytes("greeting", "41")], name="a", output=(patched := directory / "patched"))
+        markpatch.patch(patched, fixes=[fix], name="b", in_place=True)
+        seeds.append(_seed(patched))
+        merges += [(shop, _seed(fix))] * len(flags)
+    path, output = directory / "input", directory / "output"
+
+    def target(chance):
+        shop, fix = chance.choice(merges)
+        path.unlink(missing_ok=True)
+        if chance.random() < 0.4:
+            path.write_bytes(mutate(chance, *fix))
+            yield lambda: markpatch.patch_document(markpatch.patch(shop, fixes=[path], output=output))
+            return
+        path.write_bytes(mutate(chance, *chance.choice(seeds)))
+        yield lambda: markpatch.list_markers(path, origins=False)
+        yield lambda: markpatch.patch_document(markpatch.revert(chance.choice("ab"), path, output=output))
 
     return target
 
@@ -357,6 +387,7 @@ _MAKERS = (
     binaries,
     objects,
     fixes,
+    named_patches,
     assembly,
     operands,
     formats,

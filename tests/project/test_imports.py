@@ -25,7 +25,7 @@ ON_DEMAND = (
     "markpatch.targets.process.live_patches",
     *("markpatch.elf.patched_view", "markpatch.patching.patched_code_map", "markpatch.probes.patched_functions"),
     "markpatch.tracing.control.patch_stacks",
-    *("markpatch.patching.linked_fixes", "markpatch.patching.wrappers"),
+    *("markpatch.patching.linked_fixes", "markpatch.patching.object_fixes", "markpatch.patching.wrappers"),
     *("markpatch.patching.calls", "markpatch.patching.copies", "markpatch.patching.signatures"),
     "markpatch.analysis.function_uses",
     *("markpatch.patching.fixes", "markpatch.targets.file.imports"),

@@ -61,20 +61,20 @@ class Kernel(NamedTuple):
     def modules(self, name="*"):
         return sorted(self.root.glob(f"lib/modules/*/kernel/**/{name}.ko"))
 
-    def build_fixtures(self, directory):
-        """Build a copy of fixtures/kernel, and return the folder with its modules."""
+    def build_fixtures(self, directory, part="", goal="modules"):
+        """Build a copy of fixtures/kernel, or of one folder in it, and return the folder with the results."""
         need(str(BUILD_TOOLS), f"{TRIPLES[self.isa]}-gcc")
         (common,) = self.root.glob("usr/src/*-common")
         (configured,) = set(self.root.glob("usr/src/linux-headers-*")) - {common}
         tools = self.root / "usr/lib" / BUILD_TOOLS.name  # where the headers' own links lead
         tools.parent.mkdir(exist_ok=True)
         check("ln", "-sfn", BUILD_TOOLS, tools)
-        folder = shutil.copytree(FIXTURES / "kernel", directory / "kernel")
+        folder = shutil.copytree(FIXTURES / "kernel", directory / "kernel") / part
         shutil.copy(FIXTURES / "classic.h", directory)
         prefix = f"{TRIPLES[self.isa]}-"
         settings = f"O={configured}", f"M={folder}", f"ARCH={self.source_name}", f"CROSS_COMPILE={prefix}"
         settings += f"CC={prefix}gcc", f"MARKPATCH_CFLAGS={' '.join(markpatch.cflags())}"
-        result = capture("make", "-s", "-C", common, *settings, "modules", env={"PATH": "/usr/bin:/bin"})
+        result = capture("make", "-s", "-C", common, *settings, goal, env={"PATH": "/usr/bin:/bin"})
         # objtool cannot follow the 2006 marker's computed goto. It must follow ours.
         assert (result.returncode, "marked.o: warning" in result.stderr) == (0, False), result.stderr
         return folder

@@ -49,7 +49,7 @@ class FixObject:
         self._kinds = {**elf.architecture.linking.kinds, **linking.more_kinds, **thread_kinds}
         stored = elf.sections[: elf.section_count]
         for section in stored:
-            if why := _why_refused(section):
+            if why := why_refused(section):
                 raise RefusedError(f"{self.path}: its section {printable(section.name)} cannot be linked: {why}")
         # What refers to a thread-local section is refused, by the variable's name.
         loaded = {
@@ -169,7 +169,7 @@ class FixObject:
                 yield FixRelocation(offset, type, kind, self.symbols[symbol], addend)
 
 
-def _why_refused(section: Section) -> str | None:
+def why_refused(section: Section) -> str | None:
     """Return why a section would not have the effect that it has in an ordinary link, if that is so."""
     name, flags = section.name, section.flags
     if name == ".note.GNU-stack" and flags & SHF_EXECINSTR:

@@ -1,7 +1,8 @@
 """Diverts a function's entry to its wrapper, and finds the way into the original.
 
 The jump goes at the first instruction that can be moved. What comes before that stays where it is, and changes no
-argument: a landing pad, the nop of a USDT probe, or a marker's site, which may lead to two such instructions.
+argument: a landing pad, the nop of a USDT probe, the kernel tracer's hook, or a marker's site, which may lead to two
+such instructions.
 """
 
 import contextlib
@@ -88,6 +89,8 @@ class FunctionEntry:
     def _successors_if_staying(self, instruction: Instruction) -> tuple[int, ...]:
         """Return where control goes after an instruction that must stay in place, or nothing if it can be moved."""
         if instruction.traits & Trait.LANDING_PAD or instruction.address in self._code_map.usdt_nops:
+            return (instruction.end,)
+        if self._code_map.pins.is_entry_hook(instruction.address):
             return (instruction.end,)
         return tuple(dict.fromkeys(self._code_map.analysis.switches.get(instruction.address, ())))
 

@@ -2,21 +2,23 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from markpatch.analysis.program import Function
 from markpatch.arch.code import WRAPPER_CODE
 from markpatch.arch.wrapping import Thunk
 from markpatch.classes import NamedTuple
 from markpatch.elf.image import Image
+from markpatch.elf.objects import ObjectFile
 from markpatch.errors import RefusedError
 from markpatch.model import Branch, Marker
 from markpatch.patching.code_buffer import CodeBuffer
 from markpatch.patching.fixes.linker import FixLinker
-from markpatch.patching.fixes.placed import PlacedFixes
 from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX, Fixes
 from markpatch.patching.insertions import Insertion, Payload
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.steps import AddedCode, Disassembly, Step
+from markpatch.patching.target import CodeSpace
 from markpatch.patching.wrappers.entries import FunctionEntry
 from markpatch.patching.wrappers.imports import ImportUses
 from markpatch.patching.wrappers.pairs import WrapperPair
@@ -26,6 +28,20 @@ from markpatch.patching.wrappers.targets import WrappedFunction, WrappedImport, 
 THUNK_PREFIX = "markpatch_thunk_"  # of the symbol of each thunk
 _MOST_STUB_BYTES = 64  # for each jump that is written outside a trampoline, with the test before it
 _MOST_ALIASES_SHOWN = 4
+
+
+class WrapperHome(Protocol):
+    """Where the fixes are: in a linked file's `PlacedFixes`, or behind the jumps that an object file has to them."""
+
+    @property
+    def space(self) -> CodeSpace:
+        """The space for the code that leads to the wrappers."""
+
+    def pointer_to(self, name: str) -> int:
+        """Return the address, with its mode bit, by which a function of the fixes is reached."""
+
+    def import_stub(self, name: str) -> int:
+        """Return the same for a wrapped import."""
 
 
 class PlacedWrapper(NamedTuple):
@@ -115,6 +131,11 @@ class Wrappers:
         wrapper = self._fixes.function(WRAP_PREFIX + name)
         assert wrapper
         route = plan_route(WrapperPair(wrapped, self._code_map.analysis, *wrapper))
+        if route.by_return_address and isinstance(elf, ObjectFile):
+            cause = (
+                "only some of its callers keep registers across it, and their addresses are not known before the link"
+            )
+            raise refusal(elf, name, f"{cause}; compile the FIX with -g, or patch the linked file")
         self._diverted.append(_Diverted(wrapped, entry, route))
         self._note_aliases(wrapped)
 
@@ -132,7 +153,7 @@ class Wrappers:
         for name in self._imports:
             linker.need_import(name)
 
-    def add_entries(self, placed: PlacedFixes) -> None:
+    def add_entries(self, placed: WrapperHome) -> None:
         """Add the code between each entry and its wrapper. Raises CannotEncodeError."""
         for wrapped, entry, route in self._diverted:
             wrapper = placed.pointer_to(WRAP_PREFIX + wrapped.name)
@@ -144,7 +165,7 @@ class Wrappers:
             self._destinations[wrapped.name] = list(dict.fromkeys([default, *callees.values()]))
             self._flush(buffer, wrapped, f"markpatch_enter_{wrapped.name}")
 
-    def finish(self, placed: PlacedFixes, resumes: Mapping[Payload, int]) -> list[PlacedWrapper]:
+    def finish(self, placed: WrapperHome, resumes: Mapping[Payload, int]) -> list[PlacedWrapper]:
         """Find or add the way to each original, given the trampolines' `resumes`. Raises CannotEncodeError."""
         originals: dict[str, tuple[Function | None, int]] = {
             name: (None, placed.import_stub(name)) for name in self._imports
@@ -162,7 +183,7 @@ class Wrappers:
             for function, real in [originals[name]]
         ]
 
-    def steps(self, placed: PlacedFixes, image: Image) -> list[Step]:
+    def steps(self, placed: WrapperHome, image: Image) -> list[Step]:
         """Return the changes for the imports, and the added code to show. Raises CannotEncodeError or RefusedError."""
         steps = list(self._shown)
         for name, uses in self._imports.items():
@@ -170,7 +191,7 @@ class Wrappers:
         return steps
 
     def _add_thunk(
-        self, placed: PlacedFixes, wrapped: WrappedFunction, callee: int, thunk: Thunk, landing_pad: bytes = b""
+        self, placed: WrapperHome, wrapped: WrappedFunction, callee: int, thunk: Thunk, landing_pad: bytes = b""
     ) -> int:
         """Add a thunk with its unwind rules and its symbol, and return a pointer to it."""
         code, space = WRAPPER_CODE[wrapped.function.isa], placed.space
@@ -184,7 +205,7 @@ class Wrappers:
         self._shown.append(AddedCode(f"{wrapped.name} (thunk)", start, data, text, wrapped.function.entry))
         return pointer
 
-    def _buffer(self, placed: PlacedFixes, wrapped: WrappedFunction) -> CodeBuffer:
+    def _buffer(self, placed: WrapperHome, wrapped: WrappedFunction) -> CodeBuffer:
         return CodeBuffer(placed.space, wrapped.function.isa, placed.space.load_bias(self._elf))
 
     def _flush(self, buffer: CodeBuffer, wrapped: WrappedFunction, symbol: str) -> None:

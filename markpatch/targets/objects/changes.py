@@ -1,9 +1,11 @@
 """Collects the changes to an object file's sections, relocations and symbols."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
 from markpatch.classes import NamedTuple, dataclass, field
+from markpatch.elf.headers import SHT_SYMTAB
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
 from markpatch.errors import RefusedError
 
@@ -32,6 +34,8 @@ class ObjectChanges:
     # The new relocations, by the section that they apply to.
     relocations: dict[int, list[ObjectRelocation]] = field(default_factory=lambda: defaultdict(list))
     symbols: list[NewSymbol] = field(default_factory=list)
+    # The undefined symbols to remove, each with the position among `symbols` of the one that takes its place.
+    replaced: dict[int, int] = field(default_factory=dict)
 
     @property
     def imports(self) -> list[str]:
@@ -43,6 +47,18 @@ class ObjectChanges:
         """Whether the file must be laid out again, because a section changes its size or a table its entries."""
         grows = any(len(data) != self.elf.sections[index].size for index, data in self.contents.items())
         return grows or any([self.dropped, any(self.relocations.values()), self.symbols, self.imports])
+
+    def renumbered(self, symbol: int) -> int:
+        """Return the new index of a symbol, once the new local ones are in and the replaced ones are out."""
+        if symbol < self._first_global:
+            return symbol
+        if symbol in self.replaced:
+            return self._first_global + self.replaced[symbol]
+        return symbol + len(self.symbols) - sum(other < symbol for other in self.replaced)
+
+    @functools.cached_property
+    def _first_global(self) -> int:
+        return next((section.info for section in self.elf.sections if section.type == SHT_SYMTAB), 0)
 
     def section(self, index: int) -> bytearray:
         """Return a section's new contents so far, which the caller may change in place."""

@@ -1,15 +1,16 @@
 """Applies the steps of a plan to one object file."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 from markpatch.analysis.object_text import StoredCode
 from markpatch.elf.headers import SHF_GROUP
 from markpatch.elf.objects import ObjectFile, ObjectRelocation
-from markpatch.elf.patch_records import PatchWrite, SavedRelocation
+from markpatch.elf.patch_records import PatchWrite, SavedRelocation, import_wrappers, patch_records
 from markpatch.elf.symbols import STT_SECTION, Symbol
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
-from markpatch.patching.steps import AddedCode, SetBytes, SetPointer, SetSite, Step
+from markpatch.patching.steps import AddedCode, Disassembly, SetBytes, SetPointer, SetSite, Step
 from markpatch.patching.target import CodeSpace
 from markpatch.targets.objects.changes import ObjectChanges
 from markpatch.targets.objects.code_space import ObjectCodeSpace, keep_padding
@@ -27,7 +28,7 @@ class ObjectEditor:
         self.notices: list[str] = []
         self.is_changed = False
         self.writes: list[PatchWrite] = []  # what the steps have done to the file's own code and data
-        self._changes = ObjectChanges(elf)
+        self.changes = ObjectChanges(elf)
         self._data_edits: list[Edit] = []
         self._code_spaces: dict[int, ObjectCodeSpace] = {}
 
@@ -35,7 +36,7 @@ class ObjectEditor:
         """Return the space for added code in the section that holds an address."""
         index = self._section_of(near)
         if index not in self._code_spaces:
-            self._code_spaces[index] = ObjectCodeSpace(self._changes, index)
+            self._code_spaces[index] = ObjectCodeSpace(self.changes, index)
         return self._code_spaces[index]
 
     @property
@@ -48,28 +49,33 @@ class ObjectEditor:
         if isinstance(step, AddedCode):
             edits = [self._added(step)]
         elif isinstance(step, SetPointer):
-            edits = [edit for edit in pointer_edits(self._changes, step, self.probes) if edit.old != edit.new]
+            edits = [edit for edit in pointer_edits(self.changes, step, self.probes) if edit.old != edit.new]
             self._data_edits += edits
         else:
             assert isinstance(step, SetBytes)  # no probe is patched here, so no note moves
             edits = list(self._set_code(step) if self.elf.is_code(step.address) else self._set_data(step))
             self.writes += [self._write_of(step.address, edit) for edit in edits]
-        if edits and self.elf.is_for_lto:
+        if edits:
+            self.check_not_for_lto()
+        self.is_changed |= bool(edits)
+        return edits
+
+    def check_not_for_lto(self) -> None:
+        """Raise RefusedError if the file's code may not be what a linker uses."""
+        if self.elf.is_for_lto:
             raise RefusedError(
                 f"{self.elf.path}: is an LTO object, whose code a linker may make again without the change; "
                 "build it without -flto, or change the linked file"
             )
-        self.is_changed |= bool(edits)
-        return edits
 
     def result(self, rewrite: Rewriter) -> bytes:
         """Return the bytes of the changed file. `rewrite` is called only if the file must be laid out again."""
         data = bytearray(self.elf.data)
         for edit in self._data_edits:
             data[edit.offset : edit.offset + len(edit.new)] = edit.new
-        if self._changes.needs_rewriting:
-            return rewrite(self._changes, bytes(data))
-        for index, contents in self._changes.contents.items():
+        if self.changes.needs_rewriting:
+            return rewrite(self.changes, bytes(data))
+        for index, contents in self.changes.contents.items():
             start = self.elf.sections[index].offset
             data[start : start + len(contents)] = contents
         return bytes(data)
@@ -79,9 +85,16 @@ class ObjectEditor:
         saved = []
         for relocation in self.elf.relocations_in(address, address + len(edit.new)):
             symbol = self.elf.symbol_at(relocation.symbol)
+            if wrapped := self._wrapped_imports.get(symbol.position):  # That patch may be out by the time this one is.
+                symbol = self.elf.imported(wrapped)
             name, home = "" if symbol.type == STT_SECTION else symbol.name, symbol.value if symbol.is_local else None
             saved.append(SavedRelocation(relocation.address, relocation.type, name, home, relocation.addend))
         return PatchWrite(address, edit.old, edit.new, saved)
+
+    @functools.cached_property
+    def _wrapped_imports(self) -> dict[int, str]:
+        """The name of each import that a patch has wrapped, by the index of its wrapper's symbol."""
+        return {wrapper: name for name, wrapper in import_wrappers(self.elf, patch_records(self.elf)).items()}
 
     def _section_of(self, address: int) -> int:
         index = self.elf.section_at(address)
@@ -95,7 +108,7 @@ class ObjectEditor:
 
     def _set_code(self, step: SetBytes) -> Iterator[Edit]:
         """Replace instructions, together with the relocations that apply to them."""
-        elf, changes, index = self.elf, self._changes, self._section_of(step.address)
+        elf, changes, index = self.elf, self.changes, self._section_of(step.address)
         start, size, isa = elf.public_address(step.address), len(step.new), elf.isa_at(step.address)
         old, old_relocations = (
             elf.read_stored(step.address, size),
@@ -147,6 +160,7 @@ class ObjectEditor:
 
     def _added(self, step: AddedCode) -> Edit:
         elf, index = self.elf, self._section_of(step.origin)
-        offset, relocations = step.address - elf.sections[index].address, self._changes.relocations[index]
-        text = StoredCode(elf, elf.isa_at(step.origin), step.code, step.address, offset, relocations)
+        offset, relocations = step.address - elf.sections[index].address, self.changes.relocations[index]
+        isa = step.text.isa if isinstance(step.text, Disassembly) else elf.isa_at(step.origin)
+        text = StoredCode(elf, isa, step.code, step.address, offset, relocations)
         return Edit(step.subject, offset, -1, b"", step.code, "", text)

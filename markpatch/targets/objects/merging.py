@@ -18,7 +18,7 @@ from markpatch.errors import RefusedError
 from markpatch.targets.objects.changes import NewSymbol, ObjectChanges
 from markpatch.targets.objects.tables import NewSection, new_sections
 
-_GRP_COMDAT, _SHF_LINK_ORDER, _STV_HIDDEN = 1, 0x80, 2
+_GRP_COMDAT, SHF_LINK_ORDER, _STV_HIDDEN = 1, 0x80, 2
 _VISIBILITY_FIELD = {4: 13, 8: 5}  # the offset of st_other in a symbol, by pointer size
 _FRAMES = ".eh_frame"  # As from a compiler, this is in no group. A linker drops the entries of discarded code.
 _KEEP_THEIR_NAMES = (_FRAMES, ".init_array")
@@ -29,7 +29,7 @@ def with_function_replaced(elf: ObjectFile, name: str, ours: ElfFile, replacemen
     """Return an object file in which a function's name leads to the function `replacement` of `ours`."""
     merger = _Merger(elf, ours)
     merger.replace(elf.own_symbols.named(name), ours.symbols.named(replacement)[0])
-    return _with_sections_appended(elf, merger.sections)
+    return with_sections_appended(elf, merger.sections)
 
 
 class _Merger:
@@ -97,7 +97,7 @@ class _Merger:
     def _add_loaded(self, section: Section) -> None:
         name = section.name if section.name.startswith(_KEEP_THEIR_NAMES) else f"{section.name}.markpatch"
         flags = section.flags | (0 if name == _FRAMES else headers.SHF_GROUP)
-        link = self._section_numbers[section.link] if flags & _SHF_LINK_ORDER else 0
+        link = self._section_numbers[section.link] if flags & SHF_LINK_ORDER else 0
         contents = b"" if section.type == headers.SHT_NOBITS else self._ours.contents(section)
         self._add(name, section._replace(flags=flags, link=link), contents)
 
@@ -138,7 +138,7 @@ class _Merger:
         self.sections[self._table] = self.sections[self._table]._replace(contents=bytes(table))
 
 
-def _with_sections_appended(elf: ObjectFile, sections: list[NewSection]) -> bytes:
+def with_sections_appended(elf: ObjectFile, sections: list[NewSection]) -> bytes:
     """Return the file with these sections. A section keeps its place if it keeps its size, or else goes to the end."""
     data, table = bytearray(elf.data), bytearray()
     for index, (header, contents) in enumerate(sections):

@@ -37,7 +37,8 @@ class ObjectPatches(PatchTarget):
     def commit(self, name: str, parts: Sequence[BuiltPatch]) -> Committed:
         for part in parts:
             number = next_number(patch_records(part.elf))
-            self._target.member(part.elf).record = PatchRecord(name, number, part.places, (), part.branch_targets)
+            member = self._target.member(part.elf)
+            member.record, member.merge = PatchRecord(name, number, part.places, (), part.branch_targets), part.merge
         return self._target.commit([Patch(part.elf, part.steps) for part in parts])
 
     def revert(self, name: str) -> Committed:

@@ -7,6 +7,7 @@ stored.
 import bisect
 import io
 import struct
+from collections.abc import Iterable
 
 from elftools.common.construct_utils import ULEB128
 
@@ -43,6 +44,20 @@ def new_sections(changes: ObjectChanges, elf: ObjectFile) -> list[NewSection]:
     return sections
 
 
+def packed_relocations(elf: ObjectFile, rows: Iterable[Relocation]) -> bytes:
+    """Return the contents of a relocation table for a file. Raises RefusedError."""
+    size, has_addends = elf.pointer_size, elf.architecture.linking.has_addends
+    layout, entries = struct.Struct("<" + word_code(size) * 2 + word_code(size).lower() * has_addends), []
+    for row in rows:
+        fields = row.address, join_info(size, row.type, row.symbol), row.addend
+        try:
+            entries.append(layout.pack(*fields[: 2 + has_addends]))
+        except struct.error:
+            why = f"the relocation at {row.address:#x} is out of range"
+            raise RefusedError(f"{elf.path}: cannot be rewritten: {why}; change the linked file") from None
+    return b"".join(entries)
+
+
 class _TableWriter:
     """Updates, in a list of sections, the relocation tables, the symbol table and all that refers to symbols."""
 
@@ -56,10 +71,6 @@ class _TableWriter:
 
     def _refuse(self, why: str) -> RefusedError:
         return RefusedError(f"{self._elf.path}: cannot be rewritten: {why}; change the linked file")
-
-    def _renumbered(self, symbol: int) -> int:
-        """Return the new index of a symbol, after the new local symbols have been inserted."""
-        return symbol + len(self._changes.symbols) * (symbol >= self._first_global)
 
     def _append(self, index: int, data: bytes) -> int:
         """Append bytes to a section, and return their offset in it."""
@@ -84,18 +95,11 @@ class _TableWriter:
                 self._write_table(source, [row for row in rows if row.entry not in changes.dropped])
 
     def _write_table(self, index: int, rows: list[Relocation]) -> None:
-        pointer_size, header = self._elf.pointer_size, self._sections[index].header
+        header = self._sections[index].header
         if header.type != (headers.SHT_RELA if self._has_addends else headers.SHT_REL):
             raise self._refuse(f"{header.name} is not of the type that this architecture's relocations have")
-        layout = struct.Struct("<" + word_code(pointer_size) * 2 + word_code(pointer_size).lower() * self._has_addends)
-        entries = []
-        for row in rows:
-            fields = row.address, join_info(pointer_size, row.type, self._renumbered(row.symbol)), row.addend
-            try:
-                entries.append(layout.pack(*fields[: 2 + self._has_addends]))
-            except struct.error:
-                raise self._refuse(f"the relocation at {row.address:#x} in {header.name} is out of range") from None
-        self._sections[index] = NewSection(header, b"".join(entries))
+        renumbered = (Relocation(*row[:2], self._changes.renumbered(row.symbol), *row[3:]) for row in rows)
+        self._sections[index] = NewSection(header, packed_relocations(self._elf, renumbered))
 
     def _add_table(self, target: int) -> int:
         """Add a relocation section for a section that had none, and return its index."""
@@ -130,8 +134,9 @@ class _TableWriter:
         imports = [
             pack_symbol(pointer_size, name_of(name), GLOBAL, headers.SHN_UNDEF, 0, 0) for name in changes.imports
         ]
-        split = self._first_global * ENTRY[pointer_size].size
-        contents = b"".join([old[:split], *added, old[split:], *imports])
+        size, first = ENTRY[pointer_size].size, self._first_global
+        kept = (old[n * size : (n + 1) * size] for n in range(first, len(old) // size) if n not in changes.replaced)
+        contents = b"".join([old[: first * size], *added, *kept, *imports])
         self._sections[self._symbols] = NewSection(header._replace(info=self._first_global + len(added)), contents)
         for index, section in enumerate(self._sections):
             if section.header.link == self._symbols:
@@ -141,9 +146,9 @@ class _TableWriter:
         """Return a section that refers to the symbol table, with its symbol indexes updated."""
         header = section.header
         if header.type == headers.SHT_GROUP:
-            return section._replace(header=header._replace(info=self._renumbered(header.info)))
+            return section._replace(header=header._replace(info=self._changes.renumbered(header.info)))
         if header.type == SHT_LLVM_ADDRSIG:
-            numbers = map(self._renumbered, significant_symbols(section.contents))
+            numbers = map(self._changes.renumbered, significant_symbols(section.contents))
             return section._replace(contents=b"".join(map(uleb, numbers)))
         if header.type not in (headers.SHT_REL, headers.SHT_RELA, _SHT_LLVM_CALL_GRAPH):
             raise self._refuse(f"its section {header.name} refers to symbols in a way that markpatch does not know")

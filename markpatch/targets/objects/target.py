@@ -97,7 +97,7 @@ class ObjectTarget(Target):
             member = self._members[patch.image]
             if member.record is None and member.editor.has_added_code:
                 check_leaves_branch_targets(member.elf, patch.steps)
-            own = [edit for step in patch.steps for edit in member.editor.apply(step)]
+            own = [edit for step in patch.steps for edit in member.editor.apply(step)] + member.merging_edits()
             edits += _in_whole_file(member, own)
             changed.update(patch.names if own else ())
         notices = [notice for member in members for notice in member.editor.notices]

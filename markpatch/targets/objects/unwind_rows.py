@@ -36,7 +36,8 @@ class UnwindRows:
         if frame.stand_ins:
             self._orc.add(frame)
             self._add_index_rows(frame)
-        if self._fde_rows and not self._elf.architecture.columns.pc_is_readable:  # the rules hold an absolute address
+        holds_address = frame.stand_ins and not self._elf.architecture.columns.pc_is_readable
+        if self._fde_rows and holds_address:  # An object file cannot have such rules.
             for code, stand_ins in runs_of(frame):
                 with contextlib.suppress(DamagedFramesError):  # the function itself cannot be unwound either
                     self._add_inherited_entry(code, stand_ins)

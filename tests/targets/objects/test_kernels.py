@@ -99,6 +99,20 @@ def test_the_kernel_unwinds_through_a_trampoline(kernel, site, tmp_path):
     assert "ksys_write" in sure, log
 
 
+def test_a_fix_is_merged_loaded_and_reverted(kernel, site, tmp_path, monkeypatch):
+    fix, fixed = kernel.build_fixtures(tmp_path, "fix", "fix.o") / "fix.o", tmp_path / "fixed.ko"
+    assert "there is none for sysfs_streq" in cli("patch", site, "--with", fix, "--dry-run").err
+    monkeypatch.setenv("KBUILD_EXTRA_SYMBOLS", str(next(kernel.root.glob("usr/src/*/Module.symvers"))))
+    notice = markpatch.patch(site, fixes=[fix], output=fixed).notices[-1]
+    assert "the kernel must export" in notice and "sysfs_streq" in notice
+    boot = kernel.boot(tmp_path, f"insmod fixed.ko\n{PASS('seven')}{PASS(20)}rmmod site\n", fixed)
+    assert said(boot) == ["site: received 108", "site: received 221"]
+    sure = sure_frames(boot.log)
+    assert "param_attr_store" in sure[sure.index("__wrap_receive") :], boot.log
+    markpatch.revert("fix", fixed, in_place=True)
+    assert fixed.read_bytes() == site.read_bytes()
+
+
 def test_static_keys(kernel, built, site, tmp_path):
     keys = {name: (it.state, it.sites[0].function) for name, it in markers(site).items() if it.layout == "static-key"}
     assert keys == {"verbose": ("off", "report"), "quiet": ("inline", "report")}
