@@ -6,8 +6,8 @@ from markpatch.classes import NamedTuple, dataclass
 from markpatch.names import function_name
 
 IsaName = Literal["x86-64", "i386", "aarch64", "arm", "thumb"]
-Layout = Literal["nop", "slot", "usdt", "label", "static-key"]
-State = Literal["off", "call", "inline", "mixed"]
+Layout = Literal["nop", "slot", "usdt", "label", "static-key", "flag"]
+State = Literal["off", "call", "inline", "on", "mixed"]  # only a flag is "on"
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,7 +154,7 @@ class Semaphore(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Marker:
-    """A name and its sites, which are switched together."""
+    """A name and its sites, which are switched together. A flag is one too, with the layout "flag" and no probe."""
 
     name: str
     layout: Layout
@@ -163,6 +163,17 @@ class Marker:
     # the addresses of its struct markpatch_marker; empty if only symbols or notes describe the marker
     controls: tuple[int, ...] = ()
     semaphores: tuple[Semaphore, ...] = ()  # only a patched USDT probe has these
+    flag_structs: tuple[int, ...] = ()  # the addresses of a flag's struct markpatch_flag
+
+    @property
+    def is_flag(self) -> bool:
+        """Whether this is a condition of MARK_IF, which changes what the program does."""
+        return self.layout == "flag"
+
+    @property
+    def is_in_table(self) -> bool:
+        """Whether a marker table describes this, as opposed to symbols or notes alone."""
+        return bool(self.controls or self.flag_structs)
 
     @property
     def is_patched_probe(self) -> bool:
@@ -308,6 +319,7 @@ class Outcome:
     libraries: tuple[str, ...] = ()  # the libraries that the file now loads at start, and did not before
     processes: tuple[int, ...] = ()  # the ids of those that `patch` or `revert` has changed
     patch: NamedPatch | None = None  # the one that `patch` has put in, or `revert` has taken out
+    flags: tuple[str, ...] = ()  # those of `markers` that are flags
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
  *   MARK(name, "format", args...);                 calls a probe when it is on
  *   MARK_INLINE(name, probe, "format", args...);   like MARK, but can also run probe("format", args...)
  *   MARK_SCOPE(name, "format", args...);           hits name_begin here, and name_end on leaving the block
+ *   if (MARK_IF(name)) ...                         a flag: false until it is switched on, which tracing never does
  *
  * The name is an identifier and the format a string literal. The arguments are evaluated
  * only while the marker is on. There is nothing to link. These options go before the #include:
@@ -11,7 +12,7 @@
  *   MARK_USDT          each site is also the USDT probe mark:NAME
  *   MARK_FREESTANDING  markers need no C library and have no built-in probe; implied in the Linux kernel
  *   MARK_PLAIN_CALLS   markers make ordinary calls, so that a probe can throw
- *   MARK_DISABLE       markers compile to nothing; formats are still checked
+ *   MARK_DISABLE       markers compile to nothing, and flags to false; formats are still checked
  *
  * SPDX-License-Identifier: MIT
  */
@@ -44,12 +45,14 @@
 #include "markpatch/module.h"
 #include "markpatch/site.h"
 #include "markpatch/scope.h"
+#include "markpatch/flags.h"
 
 /* The name is quoted here, before a macro of the same name could replace it. */
 #define MARK(name, ...) MARK__CHECKED_SITE(#name, 0, ~, __VA_ARGS__)
 #define MARK_INLINE(name, probe, ...) MARK__CHECKED_SITE(#name, 1, probe, __VA_ARGS__)
 #define MARK_SCOPE(name, ...) \
     MARK__CHECKED_SITE(#name "_begin", 0, ~, __VA_ARGS__); MARK__AT_END(#name "_end", MARK__UNIQUE)
+#define MARK_IF(name) MARK__IS_ON(#name)
 
 #else
 
@@ -57,6 +60,11 @@
 #define MARK_INLINE(name, probe, ...) \
     do { MARK__CHECK_FORMAT(__VA_ARGS__) if (0) { probe(__VA_ARGS__); } } while (0)
 #define MARK_SCOPE(name, ...) do { MARK__CHECK_FORMAT(__VA_ARGS__) } while (0)
+#ifdef __cplusplus
+#define MARK_IF(name) (false)
+#else
+#define MARK_IF(name) (0)
+#endif
 
 #endif
 

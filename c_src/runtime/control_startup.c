@@ -1,4 +1,4 @@
-/* Does what `markpatch run` asks for in the environment: switches markers on, and loads probe libraries. */
+/* Does what `markpatch run` asks for in the environment: switches markers and flags on, and loads probe libraries. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
@@ -130,12 +130,19 @@ static void enable_if_wanted(const char *name, const char *format, struct markpa
                strerror(-result));
 }
 
+static void report_flag(const char *name, int error)
+{
+    report("markpatch: cannot switch the flag '%.200s': %s; where code cannot be written, use MARK_SLOTS", name,
+           strerror(error));
+}
+
 void markpatch_control_startup(void)
 {
     char *patterns = lines_of("MARKPATCH_ENABLE"), *paths = lines_of("MARKPATCH_LOAD");
     int required = getenv("MARKPATCH_LOAD_REQUIRED") != NULL, error;
 
     __markpatch1_remember_stderr();
+    markpatch_switch_requested_flags(report_flag);
     /* A library must load into the command itself, but may not suit every program that it starts. */
     unsetenv("MARKPATCH_LOAD_REQUIRED");
     if (patterns && (error = markpatch_watch(enable_if_wanted, patterns)) < 0) /* which keeps the patterns */

@@ -97,9 +97,12 @@ static bool index_tables(struct module *module)
     if (!module->records || !module->entries)
         return false;
     EACH_TABLE(loaded, table)
-        for (size_t index = 0; index < table.length; index++)
-            if (markpatch_is_record(loaded, &table.records[index]))
+        for (size_t index = 0; index < table.length; index++) {
+            if (table.records[index].flags & MARKPATCH_OF_FLAG)
+                module->has_flags = true;
+            else if (markpatch_is_record(loaded, &table.records[index]))
                 module->records[count++] = &table.records[index];
+        }
     return group_records(module, count);
 }
 

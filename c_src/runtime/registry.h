@@ -57,6 +57,7 @@ struct module {
     const struct markpatch_record **records; /* grouped by marker */
     struct entry *entries;
     size_t entry_count;
+    bool has_flags; /* they have no entries, so that no probe or trace can switch them */
 };
 
 #pragma GCC visibility push(hidden)
@@ -65,6 +66,18 @@ struct module {
 int markpatch_start(void);
 /* Names the one function to call in a forked child, as soon as the registry can be used there. */
 void markpatch_call_after_fork(void (*handler)(void));
+
+/* The listener that modules call, and what it can be until the registry starts. */
+extern struct markpatch_signed_listener markpatch_own_listener;
+markpatch_listener markpatch_on_early_phase;
+
+/* flags.c */
+typedef void flag_reporter(const char *name, int error);
+/* Switches on the flags that `markpatch run` has named, in the modules that the program starts with. `reporter`, unless
+ * it is null, is told of failures from now on. The caller does not hold the lock, and the registry need not have started. */
+void markpatch_switch_requested_flags(flag_reporter *reporter);
+/* Switches the flags of a module whose constructors are about to run. */
+void markpatch_switch_new_flags(const struct module *added);
 
 /* lock.c. The lock is recursive. */
 void markpatch_lock(void);

@@ -13,10 +13,18 @@ struct forms {
     uint32_t off, on; /* 0 for a branch that cannot reach */
 };
 
+/* Returns a record's real kind, which a flag's record keeps among its flags. */
+static unsigned kind_of(const struct markpatch_record *record)
+{
+    bool is_of_flag = record->kind == MARKPATCH_USE && record->flags & MARKPATCH_OF_FLAG;
+
+    return is_of_flag ? MARKPATCH_USE + record->flags / (unsigned)MARKPATCH_KIND_UNIT : record->kind;
+}
+
 /* Fills in the forms of a nop or skip site. Returns false if its record makes no sense. */
 static bool find_forms(const struct markpatch_record *record, struct forms *forms)
 {
-    bool skips = record->kind == MARKPATCH_SKIP;
+    bool skips = kind_of(record) == MARKPATCH_SKIP;
     uintptr_t target =
         skips ? MARKPATCH_FOLLOW(uintptr_t, record->detail) : MARKPATCH_FOLLOW(uintptr_t, record->target);
     struct site_forms site;
@@ -105,7 +113,7 @@ int markpatch_read_site(const struct markpatch_loaded *loaded, const struct mark
         return read_semaphore(loaded, record);
     if (!markpatch_segment_at(loaded, MARKPATCH_FOLLOW(uintptr_t, record->code), record->width, PF_X))
         return SITE_NONE; /* the linker discarded its function */
-    switch (record->kind) {
+    switch (kind_of(record)) {
     case MARKPATCH_NOP:
     case MARKPATCH_SKIP:
         return read_instruction(record);
@@ -120,7 +128,7 @@ int markpatch_read_site(const struct markpatch_loaded *loaded, const struct mark
 int markpatch_write_site(const struct markpatch_loaded *loaded, const struct markpatch_record *record,
                          enum site_state from, enum site_state to)
 {
-    switch (record->kind) {
+    switch (kind_of(record)) {
     case MARKPATCH_NOP:
     case MARKPATCH_SKIP:
         return write_instruction(loaded, record, to != SITE_OFF);

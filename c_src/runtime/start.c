@@ -67,13 +67,16 @@ static MARKPATCH_UNCHECKED int search_module(struct markpatch_loaded *loaded, si
     return 0;
 }
 
-/* Adds a module to the registry or removes it. A new one gets the probes that wait for its markers. */
-static void follow_module(const struct markpatch_loaded *loaded)
+/* Adds a module to the registry or removes it. A new one gets the probes that wait for its markers. `is_starting` says
+ * that none of its own code has run yet, so that its flags can be switched. */
+static void follow_module(const struct markpatch_loaded *loaded, bool is_starting)
 {
     const struct module *added;
 
     markpatch_lock();
     if ((added = markpatch_update_module(loaded))) {
+        if (is_starting)
+            markpatch_switch_new_flags(added);
         markpatch_attach_waiting(added);
         markpatch_tell_watchers(added);
     }
@@ -88,7 +91,23 @@ static void on_phase(int *phase)
 
     markpatch_each_loaded(search_module, &search);
     if (search.module.segments)
-        follow_module(&search.module);
+        follow_module(&search.module, true);
+    if (search.next)
+        search.next(phase);
+    errno = saved;
+}
+
+/* The listener until the registry starts. It only switches flags, since the registry finds the modules for itself. */
+void markpatch_on_early_phase(int *phase)
+{
+    static bool has_switched_flags;
+    struct search search = {.phase = phase};
+    int saved = errno;
+
+    /* Pairs with itself: the first module to start switches the flags of all. */
+    if (!__atomic_exchange_n(&has_switched_flags, true, __ATOMIC_SEQ_CST))
+        markpatch_switch_requested_flags(NULL);
+    markpatch_each_loaded(search_module, &search);
     if (search.next)
         search.next(phase);
     errno = saved;
@@ -98,7 +117,7 @@ static int add_module(struct markpatch_loaded *loaded, size_t size, void *contex
 {
     (void)size;
     (void)context;
-    follow_module(loaded);
+    follow_module(loaded, false);
     return 0;
 }
 
@@ -120,6 +139,7 @@ static void start_once(void)
     __atomic_store_n(&markpatch_own_listener.listener, on_phase, __ATOMIC_SEQ_CST);
     /* The loader relocates all that it has listed before it runs any constructor. */
     markpatch_each_loaded(add_module, NULL);
+    markpatch_switch_requested_flags(NULL);
     errno = saved;
 }
 

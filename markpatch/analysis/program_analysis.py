@@ -60,7 +60,7 @@ class ProgramAnalysis:
                         self.slot_targets[switch.jump_over].add(self.elf.code_address(pointer))
                         self.target_states[switch.jump_over, self.elf.code_address(pointer)] = state
         for site in marker.sites:
-            if marker.controls and isinstance(site.switch, Slots):
+            if marker.is_in_table and isinstance(site.switch, Slots):
                 self.slot_sites[site.address] = self.slot_targets[site.switch.jump_over]
 
     @functools.cached_property

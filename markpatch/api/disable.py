@@ -21,7 +21,10 @@ def disable(
     in_place: bool = False,
     dry_run: bool = False,
 ) -> Outcome:
-    """Switch off the markers that match, undoing every edit that `enable` made for them."""
+    """Switch off the markers that match, undoing every edit that `enable` made for them.
+
+    A flag is switched only by its exact name.
+    """
     where = os.fspath(path)
     job = functools.partial(switch, request=Request(list(map(parse_selector, patterns)), "off"))
     return change_file(where, destination_of(where, output, in_place, dry_run), job)
@@ -31,7 +34,8 @@ def disable(
 def disable_process(pid: int, *patterns: str, dry_run: bool = False, children: bool = False) -> Outcome:
     """Switch off the markers and USDT probes that match in a running process.
 
-    A marker that a trace records, or that has probes attached through the runtime, stays on.
+    A marker that a trace records, or that has probes attached through the runtime, stays on. A flag is switched only
+    by its exact name, at all its sites at once.
     """
     request = Request(list(map(parse_selector, patterns)), "off")
     return switch_family(pid, request, switch, ModuleCache(), dry_run=dry_run, children=children)

@@ -37,7 +37,7 @@ def enable(
     load: Sequence[PathLike] = (),
     despite_seccomp: bool = False,
 ) -> Outcome:
-    """Switch on the markers that match, all of them or none.
+    """Switch on the markers that match, all of them or none. A flag is switched only by its exact name.
 
     Give one of `output`, `in_place` and `dry_run`. The markers call the built-in probe, unless
     `inline` chooses the one compiled into each site, or `probe` names a function of the file.
@@ -53,7 +53,8 @@ def enable(
     wanted = _wanted_state(where, inline, probe)
     libraries = [os.fspath(library) for library in ([load] if isinstance(load, str | os.PathLike) else load)]
     selectors = list(map(parse_selector, patterns)) if patterns or not libraries else None
-    job = functools.partial(_enable_file, Request(selectors, wanted, probe, format), despite_seccomp)
+    request = Request(selectors, wanted, probe, format, loads_libraries=bool(libraries))
+    job = functools.partial(_enable_file, request, despite_seccomp)
     return change_file(where, destination_of(where, output, in_place, dry_run), job, libraries)
 
 
@@ -89,7 +90,7 @@ def enable_process(
     """Switch on the markers and USDT probes that match in a running process, all of them or none.
 
     Its files do not change. With `children` its descendants are switched too, each in its turn; one
-    that cannot be is named in the notices.
+    that cannot be is named in the notices. A flag is switched only by its exact name, at all its sites at once.
     """
     wanted = _wanted_state(f"process {pid}", inline, probe)
     request = Request(list(map(parse_selector, patterns)), wanted, probe, format)

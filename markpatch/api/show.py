@@ -77,14 +77,14 @@ def show(path: PathLike, *patterns: str) -> list[MarkerView]:
 def _view(image: Image, marker: Marker) -> MarkerView:
     probes = tuple(_slot(image, "call", address) for address in marker.call_slots)
     marker = published(image, marker)
-    return MarkerView(image.path, marker, probes, tuple(_site_view(image, site) for site in marker.sites))
+    return MarkerView(image.path, marker, probes, tuple(_site_view(image, marker, site) for site in marker.sites))
 
 
 def _slot(image: Image, role: str, address: int) -> SlotView:
     return SlotView(role, image.public_address(address), describe_pointer(image, image.pointer(address)))
 
 
-def _site_view(image: Image, site: Site) -> SiteView:
+def _site_view(image: Image, marker: Marker, site: Site) -> SiteView:
     """Return a site's slots, and the code at the site and at each place that it can lead to."""
     start = site.address if site.image_address is None else site.image_address
     notes: dict[int, list[str]] = defaultdict(list)
@@ -98,7 +98,7 @@ def _site_view(image: Image, site: Site) -> SiteView:
             if isinstance(value, int):
                 notes[image.code_address(value)].append(f"{role.removeprefix('jump_')} target")
     if site.call_path is not None:
-        notes[site.call_path].append("call path")
+        notes[site.call_path].append("path when on" if marker.is_flag else "call path")
     runs: list[tuple[CodeLine, ...]] = []
     shown: set[int] = set()
     for address in notes.copy():

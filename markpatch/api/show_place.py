@@ -283,10 +283,12 @@ def _marker_notes(markers: Sequence[Marker]) -> dict[int, list[str]]:
     """Return the notes for the sites and the call paths of a file's markers and USDT probes, by address."""
     notes: dict[int, list[str]] = defaultdict(list)
     for marker in markers:
-        subject = f"{'USDT probe' if marker.layout == 'usdt' else 'marker'} {marker.name}"
+        kind = "USDT probe" if marker.layout == "usdt" else "flag" if marker.is_flag else "marker"
+        subject = f"{kind} {marker.name}"
+        path = f"path when {subject} is on" if marker.is_flag else f"call path of {marker.name}"
         for site in marker.sites:
             for address in {site.address, site.address if site.image_address is None else site.image_address}:
                 notes[address].append(f"{subject} ({site.state or 'damaged'})")
             if site.call_path is not None:
-                notes[site.call_path].append(f"call path of {marker.name}")
+                notes[site.call_path].append(path)
     return notes

@@ -73,7 +73,7 @@ def _code_findings(analysis: ProgramAnalysis, markers: Sequence[Marker]) -> Iter
         function = context.graph.function
         if function not in innocent:
             innocent[function] = not touches_slots(context.graph)
-        if (function, context.name) not in judged:
+        if (function, context.name) not in judged and not context.marker.is_flag:
             judged.add((function, context.name))
             yield from reader_unordered(context)
         targets = [finding for _, finding in bad_targets(context)]

@@ -26,7 +26,8 @@ def bad_targets(context: SiteInCode) -> Iterator[tuple[str, Finding]]:
             continue
         if fault:
             shown = f"{pointer:#x}" if isinstance(pointer, int) else pointer.name
-            message = f"the {state} target of '{context.name}', {shown}, {fault}"
+            role = "on" if context.marker.is_flag and state == "call" else state
+            message = f"the {role} target of '{context.name}', {shown}, {fault}"
             yield (
                 state,
                 context.report("bad-target", context.name, context.site, message, context.code(context.dispatches[:1])),
@@ -55,7 +56,7 @@ def _outside(context: SiteInCode, address: int) -> str | None:
     if function.name and (other or elf.has_symbol_table):
         return "is outside the function" + (f", in {other.name}" if other else "")
     # A cold part has no name in a stripped file. A table's call path proves itself by loading the marker's probe.
-    if not context.marker.controls:
+    if not context.marker.is_in_table:
         raise _UndecidedError("the function's bounds are unknown")
     return None
 

@@ -78,9 +78,21 @@ RULES = {
         "A probe written for one format misreads the arguments of the other",
         "give the uses the same format, or different names",
     ),
+    "name-conflict": Rule(
+        "error",
+        "A marker and a flag have the same name",
+        "Neither can be switched or traced by that name",
+        "give them different names",
+    ),
+    "flag-split": Rule(
+        "error",
+        "A flag is on at some of its sites and off at others",
+        "The program runs a mixture of the code for both states",
+        "run `markpatch enable` or `markpatch disable` on the linked file, and not on only some of its objects",
+    ),
     "left-enabled": Rule(
         "warning",
-        "The file ships with the marker on",
+        "The file ships with the marker or the flag on",
         "Every run calls the probe",
         "run `markpatch disable` before releasing, or pass --ignore left-enabled",
     ),

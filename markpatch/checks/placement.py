@@ -34,6 +34,8 @@ def dispatch_folded(context: SiteInCode) -> Iterator[Finding]:
         return
     graph = context.graph
     near = _walk(context, stop_at_calls=True)
+    if context.marker.is_flag and any(context.analysis.program.is_added(node.address) for node in near):
+        return  # A patch has moved the jump, as that of a wrapped function's entry. None may remove it.
     unknown_jumps = [node for node in [*near[-1:], *graph.decisions.get(context.over, [])] if node in graph.unresolved]
     has_unknown_jump = unknown_jumps and not _is_tail_call_of_probe(context, unknown_jumps[0])
     if graph.why_incomplete or not graph.function.ranges or has_unknown_jump:

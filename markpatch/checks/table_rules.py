@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from markpatch.arch.code import lift
 from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.checks.findings import RULES, Finding, Reporter
+from markpatch.checks.flag_rules import flag_findings
 from markpatch.elf.file import ElfFile
 from markpatch.globs import matching
 from markpatch.markers.table import MarkerTable
@@ -23,6 +24,9 @@ def declared_findings(
     for marker in markers:
         yield from site_corrupt(elf, report, marker)
         if marker.layout == "static-key":  # it has no probe, and the kernel sets its state as it loads the module
+            continue
+        if marker.is_flag:
+            yield from flag_findings(report, marker, markers)
             continue
         is_label_of_table_marker = marker.layout == "label" and marker.name in described
         if not marker.controls and marker.layout != "usdt" and not is_label_of_table_marker:

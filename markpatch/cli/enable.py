@@ -14,7 +14,7 @@ from markpatch.cli.common.switches import add_target_and_patterns, is_for_file, 
 def register(verbs: Verbs) -> None:
     """Add `enable` to the command line."""
     parser = verbs.add_parser(
-        "enable", help="switch markers on", epilog="example: markpatch enable server 'req_*' -o server.on"
+        "enable", help="switch markers or flags on", epilog="example: markpatch enable server 'req_*' -o server.on"
     )
     add_target_and_patterns(parser)
     probe = parser.add_mutually_exclusive_group()

@@ -126,6 +126,8 @@ def _rows(listing: markpatch.Listing) -> Iterator[tuple[str, ...]]:
 
 def _format(marker: markpatch.Marker, site: markpatch.Site) -> str:
     """Return the FORMAT cell. A USDT probe shows the sizes of its operands, and a format once it is patched."""
+    if marker.is_flag:
+        return "-"
     parts = []
     if site.usdt:
         sizes = [size_text(operand.size, operand.signed, operand.is_float) for operand in site.usdt.operands]

@@ -20,7 +20,12 @@ def register(verbs: Verbs) -> None:
         usage="%(prog)s [-e PATTERN]... [--load LIB]... [--[no-]control] [--cc COMPILER] [options] -- COMMAND...",
     )
     parser.add_argument(
-        "-e", dest="patterns", action="append", default=[], metavar="PATTERN", help="print the markers that match"
+        "-e",
+        dest="patterns",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="print the markers that match, or switch on the flag of this name",
     )
     parser.add_argument(
         "--load", action="append", default=[], metavar="LIB", help="load this probe library before main"

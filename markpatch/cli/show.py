@@ -46,7 +46,8 @@ def _run(arguments: argparse.Namespace) -> int:
         raise markpatch.MarkpatchError("show: --context goes with --at")
     for index, view in enumerate(markpatch.show(arguments.file, *arguments.patterns)):
         marker = view.marker
-        facts = f"{marker.layout} layout, {marker.state or 'damaged'}, {counted(len(marker.sites), 'site')}"
+        kind = "flag" if marker.is_flag else f"{marker.layout} layout"
+        facts = f"{kind}, {marker.state or 'damaged'}, {counted(len(marker.sites), 'site')}"
         print("\n" * bool(index) + styled(marker.name, "bold"), styled(f"in {view.path}: {facts}"))
         if marker.format is not None:
             print(styled(f"  {'format':<12} {quoted(marker.format)}"))

@@ -10,6 +10,7 @@ from markpatch.model import size_text
 from markpatch.names import bare_name, base_symbol, function_name
 
 _T = TypeVar("_T")
+_FLAG = "flag"  # a flag's layout, and its type in a comparison
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
 
 
@@ -21,7 +22,7 @@ class SiteSummary:
     inlined_from: tuple[str, ...] | None
     file: str | None
     line: int | None
-    type: str | None  # the quoted format, or a USDT probe's argument sizes in parentheses
+    type: str | None  # the quoted format, a USDT probe's argument sizes in parentheses, or "flag"
 
     @property
     def written_in(self) -> str | None:
@@ -73,7 +74,7 @@ def _read_site(marker: "_JsonObject", site: "_JsonObject") -> SiteSummary:
     function = site.optional("function", str)
     if function and (function.startswith("_Z") or "(" not in function):  # another tool may have left it raw
         function = function_name(base_symbol(function))
-    type_ = _format(site) or _format(marker) or _sizes(site)
+    type_ = _FLAG if marker.optional("layout", str) == _FLAG else _format(site) or _format(marker) or _sizes(site)
     return SiteSummary(
         function, site.strings("inlined_from"), site.optional("file", str), site.optional("line", int), type_
     )

@@ -24,6 +24,8 @@ MARKPATCH_HAS_USDT = 2
 MARKPATCH_WAS_USDT = 4
 MARKPATCH_NO_PRINT = 8
 MARKPATCH_CAREFUL_PRINT = 16
+MARKPATCH_OF_FLAG = 32
+MARKPATCH_KIND_UNIT = 64
 MARKPATCH_WISH_AS_SITES = 0
 MARKPATCH_WISH_OFF = 1
 MARKPATCH_WISH_ON = 2
@@ -34,6 +36,7 @@ MARKPATCH_SIGNATURE_LOW = 0x6C706B6D
 MARKPATCH_SIGNATURE_HIGH = 0x9E3779B9
 MARKPATCH_NOTE_REACH = 0x800000
 MARKPATCH_ADDED_FORMAT = 1
+MARKPATCH_FLAG_FORMAT = 1
 
 
 class MarkpatchMarkerStruct32(ctypes.Structure):
@@ -187,6 +190,38 @@ class MarkpatchRecordStruct(ctypes.Structure):
         ("target", ctypes.c_int32),
         ("detail", ctypes.c_int32),
     )
+
+
+class MarkpatchFlagStruct32(ctypes.Structure):
+    """struct markpatch_flag, of 32 bytes."""
+
+    marker: StructField[MarkpatchMarkerStruct32]
+    format: StructField[int]
+    wish: StructField[int]
+    _fields_ = (
+        ("marker", MarkpatchMarkerStruct32),
+        ("format", ctypes.c_uint32),
+        ("wish", ctypes.c_uint32),
+    )
+
+
+class MarkpatchFlagStruct64(ctypes.Structure):
+    """struct markpatch_flag, of 48 bytes."""
+
+    marker: StructField[MarkpatchMarkerStruct64]
+    format: StructField[int]
+    wish: StructField[int]
+    _fields_ = (
+        ("marker", MarkpatchMarkerStruct64),
+        ("format", ctypes.c_uint32),
+        ("wish", ctypes.c_uint32),
+    )
+
+
+MARKPATCH_FLAG_STRUCTS: dict[int, type[MarkpatchFlagStruct32 | MarkpatchFlagStruct64]] = {
+    4: MarkpatchFlagStruct32,
+    8: MarkpatchFlagStruct64,
+}
 
 
 class MarkpatchSlotsStruct32(ctypes.Structure):

@@ -21,6 +21,9 @@ SLOT, SEMAPHORE = abi.MARKPATCH_SLOT, abi.MARKPATCH_SEMAPHORE
 # The flags of a record.
 HAS_INLINE, HAS_USDT, WAS_USDT = abi.MARKPATCH_HAS_INLINE, abi.MARKPATCH_HAS_USDT, abi.MARKPATCH_WAS_USDT
 NO_PRINT, CAREFUL_PRINT = abi.MARKPATCH_NO_PRINT, abi.MARKPATCH_CAREFUL_PRINT
+OF_FLAG, KIND_UNIT = abi.MARKPATCH_OF_FLAG, abi.MARKPATCH_KIND_UNIT
+
+FLAG_FORMAT = abi.MARKPATCH_FLAG_FORMAT
 
 # The values of a marker's `wish` field, which holds the state that the user has asked for.
 WISH_AS_SITES, WISH_OFF, WISH_ON = abi.MARKPATCH_WISH_AS_SITES, abi.MARKPATCH_WISH_OFF, abi.MARKPATCH_WISH_ON
@@ -42,6 +45,12 @@ def marker_field(name: str, pointer_size: int) -> int:
     """Return the offset of a field of struct markpatch_marker."""
     offset: int = getattr(abi.MARKPATCH_MARKER_STRUCTS[pointer_size], name).offset
     return offset
+
+
+def flag_field(name: str, pointer_size: int) -> slice:
+    """Return where a field of struct markpatch_flag lies in it."""
+    field = getattr(abi.MARKPATCH_FLAG_STRUCTS[pointer_size], name)
+    return slice(field.offset, field.offset + field.size)
 
 
 def slots_field(name: str, pointer_size: int) -> int:

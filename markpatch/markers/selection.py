@@ -38,7 +38,7 @@ def select_to_switch(where: str, markers: Sequence[Marker], patterns: Sequence[s
     names: set[str] = set()
     for pattern in patterns:
         names.update(marker.name for marker in select(where, _eligible(markers, pattern), [pattern], why_none))
-    return [marker for marker in markers if marker.name in names]
+    return [marker for marker in without_flags(markers) if marker.name in names]
 
 
 def matching_to_switch(markers: Sequence[Marker], pattern: str) -> list[str]:
@@ -58,8 +58,14 @@ def without_c_library_probes(markers: Sequence[Marker], pattern: str = "*") -> S
     ]
 
 
+def without_flags(markers: Sequence[Marker]) -> list[Marker]:
+    """Leave out the flags."""
+    return [marker for marker in markers if not marker.is_flag]
+
+
 def _eligible(markers: Sequence[Marker], pattern: str) -> Sequence[Marker]:
-    """Return the markers that a pattern may switch."""
+    """Return the markers that a pattern may switch. Flags are chosen apart, by `markers.flag_selection`."""
+    markers = without_flags(markers)
     if ":" in pattern or all(marker.layout in ("usdt", "static-key") for marker in markers):
         return without_c_library_probes(markers, pattern)
     return [marker for marker in markers if not marker.is_unpatched_probe]

@@ -1,4 +1,4 @@
-"""Reads the markers that markpatch.h describes in its table."""
+"""Reads the markers and the flags that markpatch.h describes in its table."""
 
 import bisect
 import functools
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from markpatch.arch import ISAS
-from markpatch.classes import NamedTuple
+from markpatch.classes import NamedTuple, replace
 from markpatch.elf.headers import PF_W, TextBudget
 from markpatch.elf.image import Image
 from markpatch.errors import BadFileError
@@ -20,7 +20,7 @@ MOST_RECORDS = 2_000_000
 
 
 class Record(NamedTuple):
-    """A struct markpatch_record, with its relative offsets turned into addresses."""
+    """A struct markpatch_record, with its real kind, and its relative offsets turned into addresses."""
 
     address: int
     kind: int
@@ -61,12 +61,16 @@ def _records(image: Image) -> Iterator[Record]:
         rows = records.RECORD.iter_unpack(image.read(start, end - start))
         for at, row in zip(range(start, end, records.RECORD.size), rows, strict=True):
             kind, flags, width, _, line, marker, code, target, detail = row
+            if kind == records.USE and flags & records.OF_FLAG:
+                kind += flags // records.KIND_UNIT
             yield Record(
                 at, kind, flags, width, line, at + 8 + marker, at + 12 + code, at + 16 + target, at + 20 + detail
             )
 
 
 def _layout(record: Record) -> Layout:
+    if record.flags & records.OF_FLAG:
+        return "flag"
     return "slot" if record.kind == records.SLOT else "usdt" if record.flags & records.WAS_USDT else "nop"
 
 
@@ -109,10 +113,31 @@ class _TableReader:
             uses.sort(key=lambda use: use.code)
         for (name, layout), by_address in found.items():
             controls = tuple(sorted({record.marker for record in by_address.values()}))
-            sites = tuple(self._site(by_address[address]) for address in sorted(by_address))
+            in_order = [by_address[address] for address in sorted(by_address)]
+            if layout == "flag":
+                table.markers.append(self._flag(name, controls, in_order))
+                continue
+            sites = tuple(map(self._site, in_order))
             raised = tuple(semaphore for control in controls for semaphore in semaphores.get(control, ()))
             table.markers.append(Marker(name, layout, sites, controls, controls, raised))
         return table
+
+    def _flag(self, name: str, structs: tuple[int, ...], site_records: list[Record]) -> Marker:
+        """Return a flag, whose sites are read as a marker's are. Raises BadFileError if its format is not known."""
+        image = self._image
+        field = records.flag_field("format", image.pointer_size)
+        for address in structs:
+            version = int.from_bytes(image.read(address, field.stop)[field], "little")
+            if version != records.FLAG_FORMAT:
+                raise BadFileError(
+                    f"{image.path}: its flag '{name}' has format {version}, and this markpatch reads "
+                    f"format {records.FLAG_FORMAT}; upgrade markpatch"
+                )
+        sites = (
+            replace(site, format=None, state="on" if site.state == "call" else site.state)
+            for site in map(self._site, site_records)
+        )
+        return Marker(name, "flag", tuple(sites), flag_structs=structs)
 
     def _read_name(self, marker: int) -> str | None:
         """Return the name in the struct markpatch_marker at an address, or None if it cannot be read."""
@@ -198,7 +223,8 @@ class _TableReader:
         if switch is None:
             return None, f"its table record at {record.address:#x} is invalid"
         if not image.is_code(record.target):
-            return None, f"its call path, {record.target:#x}, is not code"
+            what = "target" if record.flags & records.OF_FLAG else "call path"
+            return None, f"its {what}, {record.target:#x}, is not code"
         if isinstance(switch, Slots):
             state = slot_state(image, switch)
             return state, None if state else "its jump slot holds none of the site's targets"

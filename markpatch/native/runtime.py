@@ -11,7 +11,8 @@ from markpatch.resources import c_files, include_dir
 SHARED = "libmarkpatch.so"
 
 _JOB = "the runtime"
-_ONLY_SHARED = "user_changes"  # In a static program, this file's functions would replace the C library's.
+# In a static program, the functions of the first would replace the C library's. The second is for preloading.
+_ONLY_SHARED = ("user_changes", "early_listener")
 # The compiler's own flags come after the defaults and before what the runtime cannot do without.
 _DEFAULTS = ("-std=c11", "-O2", "-g", "-U_FORTIFY_SOURCE")  # musl lacks the fortified functions
 _REQUIRED = ("-fPIC", "-fvisibility=hidden", "-fno-lto", "-pthread")
@@ -42,7 +43,7 @@ def link_static(compiler: Compiler, objects: list[Path], output: Path) -> None:
     """
     whole = objects[0].with_name("libmarkpatch.o")
     plain = [flag for flag in compiler.flags if not flag.startswith(("-fsanitize", "--coverage"))]
-    members = [path for path in objects if path.stem != _ONLY_SHARED]
+    members = [path for path in objects if path.stem not in _ONLY_SHARED]
     run_tool(_JOB, *compiler.program, *plain, "-r", "-nostdlib", *members, "-o", whole)
     archiver = run_tool(_JOB, *compiler.program, *compiler.flags, "-print-prog-name=ar").strip() or "ar"
     run_tool(_JOB, archiver, "rcsD", output, whole)

@@ -13,9 +13,10 @@ from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.markers.usdt import nop_addresses
-from markpatch.model import Branch, IsaName, Marker
+from markpatch.model import Branch, IsaName, Marker, Site
 from markpatch.patching.relocations import Pins
 
+_LONGEST_SITE = 64  # bytes; a damaged record could claim more
 _UNCERTAIN = (
     "without symbols, it is not certain that an instruction starts there, or in which mode; use an unstripped file, "
     "or give `patch` the address with its mode bit set, and --expect"
@@ -42,6 +43,16 @@ class _ListedPart(NamedTuple):
     padded: CodeListing
 
 
+def _code_of_site(elf: ElfFile, site: Site) -> range:
+    """Return the addresses from a site's start to where the program goes on while it is off."""
+    switch, end = site.switch, None
+    if isinstance(switch, Branch):
+        end = switch.off_target
+    elif switch and isinstance(switch.off_value, int):
+        end = elf.code_address(switch.off_value)
+    return range(site.address, min(end or 0, site.address + _LONGEST_SITE))
+
+
 class CodeMap:
     """The analysis of one file for the planner. What it has learnt is kept for any number of plans."""
 
@@ -54,6 +65,9 @@ class CodeMap:
         self.pins = Pins(elf)
         sites = (site for marker in markers for site in marker.sites)
         self.marker_sites = {site.address for site in sites if site.usdt or isinstance(site.switch, Branch)}
+        # A patch may move the jumps that belong to a flag's site, but without them the flag would have no effect there.
+        flag_sites = (site for marker in markers if marker.is_flag for site in marker.sites)
+        self.flag_code = {address for site in flag_sites for address in _code_of_site(elf, site)}
         self.usdt_nops = nop_addresses(markers)
         # If its code includes trampolines: what an address stands for, and how many more bytes are pushed there.
         self.stand_in: Callable[[int], tuple[int, int]] | None = None

@@ -48,6 +48,22 @@ class MarkerSwitcher:
         sites = self.sites(marker, state)
         return requests + sites + probes if wanted == "off" else probes + requests + sites
 
+    def plan_flag(self, flag: Marker, wanted: Wanted) -> list[Step]:
+        """Return the steps that switch a flag off, or for "call" on. No thread may run between any two of them."""
+        self.check(flag, wanted)
+        steps = self.sites(flag, wanted)
+        if not self._running:
+            return steps
+        # A runtime reads the wish, to switch the flag alike in the libraries that are opened later.
+        wish, meanings = records.WISH_OFF if wanted == "off" else records.WISH_ON, _MEANINGS["wish"]
+        field = records.flag_field("wish", self._image.pointer_size)
+        for struct in flag.flag_structs:
+            address = struct + field.start
+            if (old := self._image.read(address, 1))[0] != wish:
+                before = meanings.get(old[0], str(old[0]))
+                steps.append(SetBytes(f"{flag.name}: wish", address, old, bytes([wish]), before, meanings[wish]))
+        return steps
+
     def sites(self, marker: Marker, state: Wanted) -> list[Step]:
         """Return the steps for a marker's sites and semaphores alone."""
         distinct = {site.switch: site for site in marker.sites if site.switch}  # labels can share slots
@@ -157,7 +173,7 @@ class MarkerSwitcher:
             value = switch.off_value if source is None else self._image.pointer(source)
             assert value is not None  # `_check` has refused the marker otherwise
             like = switch.jump_over if source is None else source
-            yield SetPointer(f"{marker.name}: jump slot", switch.jump_over, value, not marker.controls, like)
+            yield SetPointer(f"{marker.name}: jump slot", switch.jump_over, value, not marker.is_in_table, like)
 
     def _instruction(self, marker: Marker, site: Site, branch: Branch, on: bool) -> SetSite:
         """Return the step that turns a site's instruction into its other form, once both decode as they should."""

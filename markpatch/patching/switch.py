@@ -10,7 +10,8 @@ from markpatch.errors import RefusedError
 from markpatch.globs import matching
 from markpatch.markers import find_markers
 from markpatch.markers.convention import is_empty_function
-from markpatch.markers.selection import matching_to_switch, without_c_library_probes
+from markpatch.markers.flag_selection import ONLY_FLAGS, left_alone, named_flags, refuse_if_meant_for_flags
+from markpatch.markers.selection import matching_to_switch, without_c_library_probes, without_flags
 from markpatch.markers.table import read_table
 from markpatch.model import Marker, Outcome, Pointer
 from markpatch.patching.builtin_probe import (
@@ -38,6 +39,7 @@ class Request(NamedTuple):
     must_match: bool = True  # whether a selector that matches nothing is an error
     stderr_problem: StderrProblem | None = None  # what is wrong with a running process's descriptor 2
     is_confined: bool = False  # whether it has or installs a seccomp filter that the user has not vouched for
+    loads_libraries: bool = False  # whether the file is also made to load some
 
     @property
     def prints(self) -> bool:
@@ -54,17 +56,17 @@ class _Work:
 
 
 def switch(target: Target, request: Request) -> Outcome:
-    """Switch the chosen markers of all a target's images, or raise and change nothing."""
+    """Switch the chosen markers and flags of all a target's images, or raise and change nothing."""
     found = {image: _markers_of(target, image) for image in target.images()}
     everything = [marker for markers in found.values() for marker in markers]
+    patterns = [selector.pattern for selector in request.selectors or ()]
+    flags = named_flags(target.name, everything, patterns)
+    _check_flag_options(target.name, flags, request)
+    selectors = _marker_selectors(target.name, everything, flags, request)
     choice = Choice([], {}, set())
-    selectors = request.selectors
-    if selectors and not request.must_match:
-        selectors = [selector for selector in selectors if matching_to_switch(everything, selector.pattern)] or None
     if selectors is not None:
-        why_none = "" if without_c_library_probes(everything) else target.why_no_markers()
-        choice = choose(target.name, everything, selectors, request.format, why_none)
-    work = _Work()
+        choice = choose(target.name, everything, selectors, request.format, _why_none(target, everything))
+    work = _Work(notices=left_alone(target.name, everything, patterns))
     choice = _without_static_keys(target.name, choice, selectors or (), work)
     check_formats(target.name, choice)
     if request.prints:
@@ -75,6 +77,8 @@ def switch(target: Target, request: Request) -> Outcome:
             return switch(target, request)
     for image, markers in found.items():
         _plan_image(target, image, markers, choice, request, work)
+    for image, markers in found.items():
+        _plan_flags(target, image, markers, flags, request.wanted, work)
     committed = target.commit(work.patches)
     return Outcome(
         markers=tuple(sorted({name for patch in work.patches for name in patch.names} - {PRINT_GUARD.name})),
@@ -82,7 +86,61 @@ def switch(target: Target, request: Request) -> Outcome:
         notices=tuple(work.notices + committed.notices),
         changed=tuple(sorted(committed.changed - {PRINT_GUARD.name})),
         libraries=tuple(committed.libraries),
+        flags=tuple(sorted(flags)),
     )
+
+
+def _check_flag_options(where: str, flags: set[str], request: Request) -> None:
+    """Refuse the options that choose what a marker calls or prints, if a flag has been named."""
+    formatted = {selector.pattern for selector in request.selectors or () if selector.format is not None}
+    for name in sorted(flags):
+        given = {
+            "--probe": request.probe is not None,
+            "--inline": request.wanted == "inline",
+            "--load": request.loads_libraries,
+            "--format": request.format is not None,
+            "a format": name in formatted,
+        }
+        if option := next((option for option, is_given in given.items() if is_given), None):
+            raise RefusedError(
+                f"{where}: '{name}' is a flag, which calls no probe and prints nothing, so {option} does not apply; "
+                "switch it in a command of its own"
+            )
+
+
+def _marker_selectors(
+    where: str, everything: Sequence[Marker], flags: set[str], request: Request
+) -> Sequence[Selector] | None:
+    """Return the selectors that have to match markers, or None if no marker is to be chosen."""
+    if not request.selectors:
+        return request.selectors
+    selectors = [selector for selector in request.selectors if selector.pattern not in flags]
+    if not request.must_match:
+        return [selector for selector in selectors if matching_to_switch(everything, selector.pattern)] or None
+    for selector in selectors:
+        refuse_if_meant_for_flags(where, everything, selector.pattern)
+    return selectors or None
+
+
+def _why_none(target: Target, everything: Sequence[Marker]) -> str:
+    """Explain why a target has no markers, or return "" if it has some."""
+    if without_c_library_probes(without_flags(everything)):
+        return ""
+    return ONLY_FLAGS if any(marker.is_flag for marker in everything) else target.why_no_markers()
+
+
+def _plan_flags(
+    target: Target, image: Image, markers: Sequence[Marker], names: set[str], wanted: Wanted, work: _Work
+) -> None:
+    """Add the patches for those flags of one image that have been named."""
+    flags = [marker for marker in markers if marker.name in names]
+    switcher = MarkerSwitcher(image, running=target.is_running)
+    for flag in flags:
+        steps = switcher.plan_flag(flag, wanted)
+        changed = [] if flag.state == ("off" if wanted == "off" else "on") else [flag.name]
+        work.patches.append(Patch(image, steps, [flag.name], flag, changed, is_indivisible=True))
+    if wanted != "off":
+        work.notices += _check_placement(image, markers, flags, wanted)
 
 
 def _markers_of(target: Target, image: Image) -> list[Marker]:
@@ -135,7 +193,7 @@ def _plan_image(
 ) -> None:
     """Add the patches for one image: first for markers that have sites, and then for USDT probes that need some."""
     names = {marker.name for marker in choice.markers}
-    chosen = [marker for marker in markers if marker.name in names and marker.layout != "static-key"]
+    chosen = [marker for marker in markers if marker.name in names and marker.layout not in ("static-key", "flag")]
     if not chosen:
         return
     function = None if request.probe is None else target.find_probe(image, request.probe)
@@ -192,7 +250,7 @@ def _check_placement(image: Image, markers: Sequence[Marker], chosen: Sequence[M
     In a process, this is worth the wait only for markers that are not from markpatch.h.
     """
     file = image.stored
-    suspects = [marker for marker in chosen if marker.layout != "usdt" and (file is image or not marker.controls)]
+    suspects = [marker for marker in chosen if marker.layout != "usdt" and (file is image or not marker.is_in_table)]
     if not suspects or not isinstance(file, ElfFile):
         return []
     if file is not image:

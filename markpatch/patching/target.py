@@ -113,6 +113,7 @@ class Patch(NamedTuple):
     planned_from: Marker | None = None  # the marker whose state the steps depend on
     changed: Sequence[str] | None = None  # those of `names` that the steps switch, if not all
     moves: Mapping[int, int] | None = None  # old to new program counters; given if all threads must be stopped
+    is_indivisible: bool = False  # whether a process must get it in all of its modules at one moment, as a flag's
 
 
 class ProbePatch(NamedTuple):

@@ -76,7 +76,9 @@ class Kernel(NamedTuple):
         settings += f"CC={prefix}gcc", f"MARKPATCH_CFLAGS={' '.join(markpatch.cflags())}"
         result = capture("make", "-s", "-C", common, *settings, goal, env={"PATH": "/usr/bin:/bin"})
         # objtool cannot follow the 2006 marker's computed goto. It must follow ours.
-        assert (result.returncode, "marked.o: warning" in result.stderr) == (0, False), result.stderr
+        assert (result.returncode, re.findall(r"(?:marked|flagged)\.o: warning", result.stderr)) == (0, []), (
+            result.stderr
+        )
         return folder
 
     def boot(self, directory, script, *files):

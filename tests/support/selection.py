@@ -17,6 +17,7 @@ ON_EVERY_ISA = {
     "linked_fixes::a_fix_uses_its_own_data_and_the_targets",
     "trace::every_kind_of_value",
     "outside::the_executables_probe_in_a_library",
+    "flag_builds::every_form",
     "matrix::build",
     "audit_clean::matrix",
     "objects_matrix::build",
@@ -75,6 +76,13 @@ PAIRWISE = {
 # Of these, which cost more for each case, only enough cases run for each value of each parameter to occur once.
 EACH_VALUE = {
     "patched_functions::a_patch_that_returns_early_and_one_at_the_return",
+    "flag_builds::a_library_is_switched_apart_from_its_program",
+    "flag_builds::an_off_flag_adds_one_instruction_to_a_loop",
+    "flags::objects_and_archives",
+    "flags::a_wrapped_function_keeps_its_flag",
+    "live_flags::a_traced_function_is_switched_meanwhile",
+    "live_flags::a_wrapped_function_is_switched_meanwhile",
+    "live_flags::an_earlier_release_switches_the_markers_and_no_flag",
     "linked_fixes::a_fix_imports_what_the_target_does_not",
     "wrapped_imports::each_form_of_plt",
     "unwinding::gdb_unwinds_from_each_instruction_of_a_patched_probe",

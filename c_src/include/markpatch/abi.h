@@ -5,7 +5,8 @@
  *
  * The headers in this directory use these terms:
  *   module     an executable or a shared library
- *   site       one copy of a marker's switch in the code
+ *   flag       a condition that MARK_IF tests, and that is switched like a marker
+ *   site       one copy of a marker's or a flag's switch in the code
  *   call path  the code that runs when a site is on: it evaluates the arguments and calls the probes
  *   hook       the function through which the runtime or a trace receives a marker's hits
  *   listener   the runtime's function that a module calls when it is loaded or unloaded
@@ -38,6 +39,11 @@
 #define MARKPATCH_NO_PRINT 8 /* the marker was built with MARK_FREESTANDING, so it has no built-in probe */
 /* The marker's built-in probe checks descriptor 2 and escapes its text. Earlier releases' probes do neither. */
 #define MARKPATCH_CAREFUL_PRINT 16
+/* The record belongs to a flag, and its marker is the start of a struct markpatch_flag. Its kind is stored as
+ * MARKPATCH_USE, so that releases which know no flags never switch it. Its real kind is
+ * MARKPATCH_USE + flags / MARKPATCH_KIND_UNIT. */
+#define MARKPATCH_OF_FLAG 32
+#define MARKPATCH_KIND_UNIT 64
 
 /* The values of markpatch_marker.wish, which says whether the tool wants the marker on. */
 #define MARKPATCH_WISH_AS_SITES 0 /* as the sites are now; the runtime picks OFF or ON before it switches them */
@@ -67,7 +73,7 @@ struct markpatch_module {
 /* The contents of the runtime's note, through which a module finds the runtime without linking it. */
 struct markpatch_runtime {
     unsigned format;
-    markpatch_offset listener; /* leads to a markpatch_listener *, which is null until the runtime starts */
+    markpatch_offset listener; /* leads to a markpatch_listener *, which is null until the runtime can be called */
     unsigned is_signed;        /* that pointer is in a markpatch_signed_listener; release 0.1 lacks this field */
 };
 
@@ -121,6 +127,14 @@ struct markpatch_marker {
     unsigned char run_inline; /* set by the tool: run the inline probe, not the built-in one */
     unsigned char traces;     /* set by the tool: a bit for each trace that records the marker */
     unsigned char attached;   /* set by the runtime while it wants the hits; release 0.1 never sets it */
+};
+
+/* A flag's writable state. A module has one for each name. Whether the flag is on is stored in its sites alone. */
+#define MARKPATCH_FLAG_FORMAT 1
+struct markpatch_flag {
+    struct markpatch_marker marker; /* only its name has a meaning; the runtime of an earlier release writes the rest */
+    unsigned format;
+    unsigned wish; /* a MARKPATCH_WISH_* value: what was last asked for in this process, for later libraries to follow */
 };
 
 /* The pointers of one site in the slot layout. Only jump_over is ever written. */

@@ -59,6 +59,7 @@ def switch_family(
         edits=tuple(edit for outcome in outcomes for edit in outcome.edits),
         notices=tuple(dict.fromkeys([*(notice for outcome in outcomes for notice in outcome.notices), *notices])),
         changed=tuple(sorted({name for outcome in outcomes for name in outcome.changed})),
+        flags=tuple(sorted({name for outcome in outcomes for name in outcome.flags})),
     )
 
 

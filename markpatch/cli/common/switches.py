@@ -18,7 +18,7 @@ def add_target_and_patterns(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="+",
         metavar="FILE PATTERN",
-        help="a marker's name, or a shell pattern; PATTERN=FORMAT gives USDT probes a format",
+        help="a marker's or a flag's name, or a shell pattern for markers; PATTERN=FORMAT gives USDT probes a format",
     )
     add_pid(parser)
     add_children(parser)
@@ -68,11 +68,17 @@ def report(arguments: argparse.Namespace, where: str, outcome: markpatch.Outcome
 def _summary(outcome: markpatch.Outcome, state: str) -> str:
     parts = []
     if outcome.changed:
-        parts.append(
-            f"switched {state} {counted(len(outcome.changed), 'marker')} with {counted(len(outcome.edits), 'edit')}"
-        )
-    if unchanged := len(outcome.markers) - len(outcome.changed):
-        parts.append(f"{counted(unchanged, 'marker')} already {state}")
+        changed = _counted_by_kind(set(outcome.changed), outcome)
+        parts.append(f"switched {state} {changed} with {counted(len(outcome.edits), 'edit')}")
+    if unchanged := set(outcome.markers) - set(outcome.changed):
+        parts.append(f"{_counted_by_kind(unchanged, outcome)} already {state}")
     if outcome.libraries:
         parts.append(f"now loads {', '.join(outcome.libraries)}")
     return "; ".join(parts) or "already loads that at start"
+
+
+def _counted_by_kind(names: set[str], outcome: markpatch.Outcome) -> str:
+    """Return a text such as "2 markers and 1 flag"."""
+    flags = len(names.intersection(outcome.flags))
+    counts = {"marker": len(names) - flags, "flag": flags}
+    return " and ".join(counted(count, kind) for kind, count in counts.items() if count)

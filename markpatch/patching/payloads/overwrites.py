@@ -162,6 +162,8 @@ def _over_code(code_map: CodeMap, subject: str, span: range, data: bytes, isa: I
     for each in old:
         if each.address in code_map.marker_sites:
             raise CannotPatchError(f"{each.address:#x} is a marker's site, which must stay as it is")
+        if each.address in code_map.flag_code:
+            raise CannotPatchError(f"{each.address:#x} is part of a flag's site, which must stay as it is")
         if why := code_map.pins.reason(each.address, each.end):
             raise CannotPatchError(f"`{each.text}` must stay as it is: {why}")
     start, end = (old[0].block or (start,))[0], (old[-1].block or (start, end))[1]  # IT blocks are decoded whole.

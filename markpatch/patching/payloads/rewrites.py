@@ -194,6 +194,8 @@ class Rewrites:
         if why := code_map.pins.reason(instruction.address, instruction.end):
             raise CannotPatchError(f"`{instruction.text}` must stay as it is: {why}")
         if is_replaced:
+            if address in code_map.flag_code:
+                raise CannotPatchError("it is part of a flag's site, which must stay as it is")
             if address in self._replaced:
                 raise CannotPatchError(f"the patch at {self._replaced[address].subject} replaces the same instruction")
             if instruction.traits & Trait.LANDING_PAD and self._elf.needs_landing_pads:

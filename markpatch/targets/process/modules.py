@@ -168,6 +168,11 @@ class Process:
         except OSError:
             pass  # the memory is there, though that page is not
 
+    def loaded_files(self) -> set[tuple[tuple[str, int], int]]:
+        """Return the identity and the start address of each file with code, as of the last `read_mappings`."""
+        with_code = {mapping.file for mapping in self.mappings if mapping.inode and "x" in mapping.permissions}
+        return {(it.file, it.start) for it in self.mappings if it.file in with_code and not it.offset}
+
     def modules(self, is_wanted: Callable[[FileVersion], bool] = lambda _: True) -> list["Module"]:
         """Return the loaded modules: the executable first, and then the libraries by name."""
         with_code = {mapping.file for mapping in self.mappings if mapping.inode and "x" in mapping.permissions}

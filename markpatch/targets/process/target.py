@@ -284,6 +284,18 @@ class ProcessTarget(Target):
             return transaction.commit(self._stopped)
         return self._stop_in_helper(transaction.commit, self.call_resumer())
 
+    def _commit_to_known_modules(self, transaction: Transaction) -> bool:
+        """Commit as `_commit_stopped` does, unless a library has been opened or closed since the plan was made."""
+        if self._stopped:
+            return transaction.commit(self._stopped)
+        planned_for = self.process.loaded_files()
+
+        def commit(tracees: Sequence[Tracee]) -> bool:
+            self.process.read_mappings()
+            return self.process.loaded_files() == planned_for and transaction.commit(tracees)
+
+        return self._stop_in_helper(commit, self.call_resumer())
+
     def call_resumer(self) -> CallResumer:
         """Return an observer for one stop, which hides that from the system calls that it interrupts."""
         return CallResumer(self.process, self.check_remote_calls, self._call_with)
@@ -395,7 +407,9 @@ class ProcessTarget(Target):
             self.fill_regions()
             modules = {patch.image for patch in patches if isinstance(patch.image, Module)}
             transaction = Transaction(self.process, modules, edits, expected, moves or {})
-            if self._stopped or moves is not None or must_stop(self.process, self.modules, placed):
+            if any(patch.is_indivisible for patch in patches):
+                is_written = self._commit_to_known_modules(transaction)
+            elif self._stopped or moves is not None or must_stop(self.process, self.modules, placed):
                 is_written = (commit_stopped or self._commit_stopped)(transaction)
             else:  # a runtime that was loaded just now has hooked nothing yet, or else our writes may have undone that
                 is_written = transaction.commit() and all(

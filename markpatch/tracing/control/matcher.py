@@ -10,8 +10,9 @@ from markpatch.elf.file import ElfFile
 from markpatch.errors import BadFileError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
 from markpatch.markers import EMULATOR, NO_MARKERS, find_markers, is_emulator
+from markpatch.markers.flag_selection import ONLY_FLAGS, tracing_refusals
 from markpatch.markers.runtimes import why_runtime_is_outdated
-from markpatch.markers.selection import matching_to_switch, select, without_c_library_probes
+from markpatch.markers.selection import matching_to_switch, select, without_c_library_probes, without_flags
 from markpatch.model import Marker
 from markpatch.patching.format_check import check_formats
 from markpatch.patching.selectors import choose
@@ -161,8 +162,11 @@ class ProbeMatcher:
 
     def _error_for(self, where: str, pattern: str, why_none: str) -> NoSuchMarkerError:
         """Return the error for a pattern of -e that has matched nothing, with near names if there are any."""
+        seen = list(self._seen_markers.values())
+        if any(marker.is_flag for marker in seen):
+            why_none = f"{ONLY_FLAGS}, which tracing leaves alone"
         try:
-            select(where, without_c_library_probes(list(self._seen_markers.values()), pattern), [pattern], why_none)
+            select(where, without_c_library_probes(without_flags(seen), pattern), [pattern], why_none)
         except NoSuchMarkerError as error:
             return error
         return NoSuchMarkerError(
@@ -251,20 +255,21 @@ class ProbeMatcher:
         USDT probe.
         """
         self._seen_markers |= {marker.name: marker for marker in markers}
+        refusals = tracing_refusals(path, markers, self._query.patterns)
         own = [marker for marker in markers if not marker.is_unpatched_probe]
         selectors = [selector for selector in self._query.selectors if matching_to_switch(markers, selector.pattern)]
         names: set[str] = set()
         for selector in selectors:
             candidates = markers if ":" in selector.pattern or not needs_colon else own
             names.update(matching_to_switch(candidates, selector.pattern))
-        if not names:
-            return FileMatches()
+        if not (names := names - refusals.keys()):
+            return FileMatches(refusals=refusals)
         try:
             choice = choose(path, markers, selectors, None, "")
             check_formats(path, choice)
         except RefusedError as error:
-            return FileMatches(refusals=dict.fromkeys(names, str(error)))
-        matched, probes, refusals = [], [], {}
+            return FileMatches(refusals=refusals | dict.fromkeys(names, str(error)))
+        matched, probes = [], []
         notices: list[str] = []
         for marker in choice.markers:
             if marker.name not in names:
@@ -285,7 +290,7 @@ class ProbeMatcher:
 
 
 def _has_own_markers(markers: Sequence[Marker]) -> bool:
-    return any(marker.layout != "usdt" for marker in markers)
+    return any(marker.layout not in ("usdt", "flag") for marker in markers)
 
 
 def _shipped_format(path: str, marker: Marker, pointer_size: int, notices: list[str]) -> str | None:

@@ -61,8 +61,15 @@ def test_a_module_with_our_header(kernel, built, tmp_path):
     assert rules(off) == []
     assert "no built-in probe" in cli("enable", off, "parsed", "--dry-run").err
     markpatch.enable(off, "*", probe="print_probe", output=on)
+    slow, fast = shutil.copy(built / "flagged.ko", tmp_path), tmp_path / "fast.ko"
+    markpatch.enable(slow, "fast", output=fast)
+    markpatch.disable(fast, "fast", output=tmp_path / "restored.ko")
+    assert (rules(slow), (tmp_path / "restored.ko").read_bytes()) == ([], (built / "flagged.ko").read_bytes())
     write = "echo 5 >/sys/module/marked/parameters/bytes\n"
-    log = kernel.boot(tmp_path, f"insmod marked.ko\n{write}rmmod marked\ninsmod on.ko\n{write}", off, on).log
+    script = f"insmod marked.ko\n{write}rmmod marked\ninsmod on.ko\n{write}"
+    script += "insmod flagged.ko\nrmmod flagged\ninsmod fast.ko\n"
+    log = kernel.boot(tmp_path, script, off, on, slow, fast).log
+    assert [line for line in log if " at init" in line] == ["flagged: slow, 0 at init", "flagged: fast, 1 at init"]
     hits = [line.removeprefix("marked: probe: ") for line in log if line.startswith("marked: probe")]
     assert hits == ["[5 bytes, error 0]", "[bytes]", "[]"]
     assert "param_attr_store" in sure_frames(log), log

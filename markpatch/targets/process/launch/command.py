@@ -16,8 +16,16 @@ from markpatch.elf.opening import open_linked
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError, RefusedError
 from markpatch.globs import matching
 from markpatch.markers import find_markers, why_no_markers
-from markpatch.markers.selection import select, without_c_library_probes
+from markpatch.markers.flag_selection import (
+    ONLY_FLAGS,
+    left_alone,
+    named_flags,
+    refuse_if_meant_for_flags,
+    tracing_refusals,
+)
+from markpatch.markers.selection import select, without_c_library_probes, without_flags
 from markpatch.model import Marker
+from markpatch.patching.marker_switcher import MarkerSwitcher
 from markpatch.targets.process.launch.libraries import behind_scripts, refuse_missing_library
 from markpatch.targets.process.launch.signals import LAUNCHERS_NOTE, ignored_by_caller, restore_signals
 from markpatch.targets.process.modules import Process
@@ -61,7 +69,8 @@ def prepare(
 ) -> Launch:
     """Do everything short of starting the command with the runtime. Raises if it could not run so.
 
-    The patterns are checked, and with `enable` their markers will print. `control` says whether the command gets a
+    The patterns are checked, and with `enable` their markers will print, and the flags that they name will be on.
+    `control` says whether the command gets a
     control channel, with its thread, from the start or never.
     """
     for text in (*patterns, *libraries):
@@ -133,17 +142,29 @@ def open_library(path: str) -> ElfFile:
 def check_patterns(
     program: ElfFile, is_script: bool, probes: Sequence[ElfFile], patterns: Sequence[str], base: Mapping[str, str]
 ) -> tuple[list[Marker], list[str]]:
-    """Refuse a pattern that can never switch anything on. Returns the matches, and warnings about doubtful patterns."""
+    """Refuse a pattern that can never switch anything on.
+
+    Returns the markers that match, without the flags, and warnings about doubtful patterns.
+    """
     if not patterns:
         return [], []
     link_map = LinkMap(program, base)
     modules = [program, *link_map.libraries, *probes]
-    markers = [marker for module in modules for marker in find_markers(module)]
-    why_none = "" if without_c_library_probes(markers) else why_no_markers(program)
-    notices = []
+    by_module = {module: find_markers(module) for module in modules}
+    everything = [marker for own in by_module.values() for marker in own]
+    flags = named_flags(program.path, everything, patterns)
+    for module, own in by_module.items():
+        for flag in (marker for marker in own if marker.name in flags):
+            MarkerSwitcher(module).check(flag, "call")
+    markers = without_flags(everything)
+    why_none = ""
+    if not without_c_library_probes(markers):
+        why_none = ONLY_FLAGS if len(markers) < len(everything) else why_no_markers(program)
+    notices = left_alone(program.path, everything, patterns)
     found: list[Marker] = []
-    for pattern in patterns:
+    for pattern in (pattern for pattern in patterns if pattern not in flags):
         try:
+            refuse_if_meant_for_flags(program.path, everything, pattern)
             matched = select(program.path, without_c_library_probes(markers, pattern), [pattern], why_none)
         except NoSuchMarkerError as error:
             if is_script:
@@ -178,10 +199,13 @@ def check_process(pid: int, patterns: Sequence[str], known: set[str]) -> list[st
     try:
         with Process(pid) as process:
             modules = process.modules()
-            markers = [marker for module in modules for marker in find_markers(module) if marker.controls]
+            everything = [marker for module in modules for marker in find_markers(module)]
             opens = any(module.file and module.file.imports(*_OPENERS) for module in modules)
     except MarkpatchError:  # reading a process takes more rights than its channel does
         return [f"warning: process {pid}: no marker matches '{pattern}' yet" for pattern in unmatched]
+    if refusals := tracing_refusals(f"process {pid}", everything, unmatched):
+        raise RefusedError(*refusals.values())
+    markers = [marker for marker in everything if marker.controls]
     notices = []
     for pattern in unmatched:
         try:
