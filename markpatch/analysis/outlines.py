@@ -6,7 +6,7 @@ functions are ordinary. For the others, `exits.py` finds the exits, and the plan
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from markpatch.analysis.exits import MARKER_THUNKS
 from markpatch.analysis.listing import CodeListing, without_values
@@ -63,10 +63,13 @@ class Outlines:
     def __init__(self, analysis: ProgramAnalysis) -> None:
         self._analysis, self._elf = analysis, analysis.elf
         self._found: dict[int, Outline | None] = {}  # by the start of the function
+        self._expected: Iterator[tuple[tuple[int, int], bytes]] | None = None  # ranges, and answers from a thread
         self._terms = functools.cache(self._terms_for)
 
     def of(self, function: Function) -> Outline | None:
         """Return a function's outline, or None if it is not ordinary."""
+        if self._expected:
+            self._take_expected(self._expected)
         if function.entry not in self._found:
             self._found[function.entry] = self._make(function)
         return self._found[function.entry]
@@ -79,13 +82,22 @@ class Outlines:
         if (terms := self._terms(isa)) is not None:
             ranges = sorted({(symbol.start, symbol.end) for symbol in symbols})
             try:
-                scanned_index(self._analysis).outline_in_background(isa, terms, ranges)
+                self._expected = scanned_index(self._analysis).outline_in_background(isa, terms, ranges)
             except BadFileError:  # Whoever asks for an outline is to meet the error.
                 self._analysis.program.release_index()
 
     def forget(self) -> None:
         """Drop the outlines that have been cached, to free memory."""
         self._found.clear()
+        self._expected = None
+
+    def _take_expected(self, expected: Iterator[tuple[tuple[int, int], bytes]]) -> None:
+        """Read the thread's answers as they come. Any other use of the index would wait for the last of them."""
+        self._expected = None
+        for span, answer in expected:
+            function = self._analysis.program.function_containing(span[0])
+            if function and function.ranges == (span,) and function.entry == span[0]:
+                self._found[function.entry] = self._read(function, answer)
 
     def _terms_for(self, isa: IsaName) -> bytes | None:
         """Return the struct outline_terms for the file, or None if none of its functions is ordinary."""
@@ -104,7 +116,11 @@ class Outlines:
             return None
         if parts[0][0] != function.entry:
             parts = tuple(sorted(parts, key=lambda part: part[0] != function.entry))
-        answer = scanned_index(self._analysis).outline(isa, terms, parts)
+        return self._read(function, scanned_index(self._analysis).outline(isa, terms, parts))
+
+    def _read(self, function: Function, answer: bytes) -> Outline | None:
+        """Return the outline that the code index's answer gives for a function, if it gives one."""
+        isa = function.isa
         entry, exits, runs, at = 0, dict[int, int | None](), [], 0
         while at < len(answer):
             address, target, start, kind, size, rows_size, moves_freely, code = _POINT.unpack_from(answer, at)

@@ -15,7 +15,7 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,7 @@ _FLAGS = (
     *("-fno-stack-protector", "-U_FORTIFY_SOURCE", "-shared", "-nostdlib"),
 )
 _FIRST_OUTPUT_SIZE = 1 << 16
+_OUTLINES_AT_ONCE = 1000
 _OUTLINE_SIZE = 512  # bytes, which is about twice the average
 _WORD, _WORD_MASK = 8, (1 << 64) - 1
 _RANGE, _TARGETS_HEAD = struct.Struct("<QQ"), struct.Struct("<QII")  # struct address_range and struct targets_head
@@ -149,7 +150,6 @@ class CodeIndex:
         weakref.finalize(self, library.index_free, self._pointer).atexit = False
         self._numbers: dict[IsaName, int] = {name: library.index_isa(name.encode()) for name in ISAS}
         self._segments: list[SegmentBytes] = []
-        self._outlined: dict[tuple[int, int], bytes] = {}  # by the range of the function, until each is asked for
         self.is_described = False
         self._set_output(_FIRST_OUTPUT_SIZE)
 
@@ -163,29 +163,52 @@ class CodeIndex:
         """Have a thread scan the module's raw bytes, as the first question about branch targets would have to."""
         self._in_background(lambda: self._library.index_guesses(self._pointer, self._numbers[isa], 0, 0))
 
-    def outline_in_background(self, isa: IsaName, terms: bytes, functions: Sequence[tuple[int, int]]) -> None:
-        """Have a thread prepare what `outline` gives for some functions, if each is one range of (start, end)."""
+    def outline_in_background(
+        self, isa: IsaName, terms: bytes, functions: Sequence[tuple[int, int]]
+    ) -> Iterator[tuple[tuple[int, int], bytes]]:
+        """Have a thread do as `outline` for some functions, each of which is one range of (start, end).
+
+        The result gives each function with its answer as soon as that is ready. It may leave out any.
+        """
+        import queue
+
         _finish_scans()  # One may be using the output buffer.
-        self._set_output(max(_OUTLINE_SIZE * len(functions), len(self._output)))
-        ranges, ends = _records(functions), array.array("Q", bytes(_WORD * len(functions)))
+        self._set_output(_OUTLINE_SIZE * _OUTLINES_AT_ONCE)
+        ready: queue.SimpleQueue[dict[tuple[int, int], bytes] | None] = queue.SimpleQueue()
 
-        def outline_each() -> None:
-            arguments = self._numbers[isa], terms, *ranges, ends.buffer_info()[0]
-            if self._library.index_outline_each(self._pointer, *arguments) != INDEX_NO_MEMORY:
-                for function, start, end in zip(functions, [0, *ends], ends, strict=False):
-                    if end <= len(self._output):
-                        self._outlined[function] = self._output[start:end].tobytes()
+        def outline_all() -> None:
+            try:
+                for at in range(0, len(functions), _OUTLINES_AT_ONCE):
+                    ready.put(self._outline_each(isa, terms, functions[at : at + _OUTLINES_AT_ONCE]))
+            finally:
+                ready.put(None)
 
-        self._in_background(outline_each)
+        if not self._in_background(outline_all):
+            ready.put(None)
+        return (outlined for answers in iter(ready.get, None) for outlined in answers.items())
 
-    def _in_background(self, work: Callable[[], object]) -> None:
-        """Start a thread for some work that only saves time later, or leave it undone if threads are short."""
+    def _outline_each(
+        self, isa: IsaName, terms: bytes, functions: Sequence[tuple[int, int]]
+    ) -> dict[tuple[int, int], bytes]:
+        """In the background: return the answer for each of some functions, as far as the output buffer has space."""
+        ends = array.array("Q", bytes(_WORD * len(functions)))
+        arguments = self._numbers[isa], terms, *_records(functions), ends.buffer_info()[0]
+        if self._library.index_outline_each(self._pointer, *arguments) == INDEX_NO_MEMORY:
+            return {}
+        output, places = self._output, zip(functions, [0, *ends], ends, strict=False)
+        return {function: output[start:end].tobytes() for function, start, end in places if end <= len(output)}
+
+    def _in_background(self, work: Callable[[], object]) -> bool:
+        """Start a thread for some work that only saves time later. Returns False if threads are short."""
         _finish_scans()
         vars(self).pop("_handle", None)
         scan = threading.Thread(target=work, name="markpatch-scan")
-        with contextlib.suppress(RuntimeError):
+        try:
             scan.start()
-            _scans.append(scan)
+        except RuntimeError:
+            return False
+        _scans.append(scan)
+        return True
 
     def _set_output(self, size: int) -> None:
         self._words = array.array("Q", bytes(size))
@@ -271,8 +294,6 @@ class CodeIndex:
 
     def outline(self, isa: IsaName, terms: bytes, parts: Sequence[tuple[int, int]]) -> bytes:
         """Return a function's `struct outline_point` items, or nothing. `terms` is a `struct outline_terms`."""
-        if self._handle and len(parts) == 1 and parts[0] in self._outlined:  # The handle waits for any thread.
-            return self._outlined.pop(parts[0])
         ranges = b"".join([_RANGE.pack(start, end & _WORD_MASK) for start, end in parts])
         size = self._answer_size(self._library.index_outline, self._numbers[isa], terms, ranges, len(parts))
         return self._output[:size].tobytes()

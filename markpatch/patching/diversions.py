@@ -11,22 +11,17 @@ from markpatch.patching.claims import PatchSite
 from markpatch.patching.code_buffer import Row
 from markpatch.patching.padding import dead_padding
 from markpatch.patching.planner import Plan
+from markpatch.patching.steps import Write
 from markpatch.patching.write_order import PAGE
 
 _USUAL_PADDING = 16  # bytes
 
 
 @dataclass(slots=True)
-class Diversion:
+class Diversion(Write):
     """A change to the program's own code that leads to a trampoline."""
 
-    subject: str
     isa: IsaName
-    address: int
-    old: bytes
-    new: bytes
-    moves_in: dict[int, int]  # old to new program counters, for a thread inside the old bytes as this is written
-    moves_out: dict[int, int]  # old to new program counters, for a thread inside the new bytes as this is undone
 
 
 @dataclass(slots=True)
@@ -96,7 +91,7 @@ class SiteDiverter:
         self, trampoline: Trampoline, address: int, new: bytes, moves_in: dict[int, int], moves_out: dict[int, int]
     ) -> Diversion:
         old = self._program.elf.read(address, len(new))
-        return Diversion(trampoline.subject, trampoline.isa, address, old, new, moves_in, moves_out)
+        return Diversion(trampoline.subject, address, old, new, moves_in, moves_out, trampoline.isa)
 
     def _mark_at(self, start: int, next_site: int) -> Diversion:
         """Return the new code of a site that runs on into the next. Any landing pad between the two stays as it is."""
@@ -150,5 +145,5 @@ def cut_at_pages(diversions: list[Diversion]) -> list[Diversion]:
         else:
             # The first part is written first and undone last, so the moves go with that.
             parts.append(replace(whole, old=old[:cut], new=new[:cut]))
-            parts.append(Diversion(whole.subject, whole.isa, whole.address + cut, old[cut:], new[cut:], {}, {}))
+            parts.append(Diversion(whole.subject, whole.address + cut, old[cut:], new[cut:], {}, {}, whole.isa))
     return parts

@@ -112,9 +112,12 @@ class PlainSites:
         diversions, names, pointers, sizes = [], [], [], []
         for start in sorted(self.starts):
             site, insertions = self._sites[start], self._insertions[start]
-            if len(insertions) > 1:
+            form: tuple[object, ...]
+            if len(insertions) == 1:
+                form = site.isa, site.run.shape, insertions[0].point.address - start
+            else:
                 insertions.sort(key=_running_order)
-            form = site.isa, site.run.shape, *[insertion.point.address - start for insertion in insertions]
+                form = site.isa, site.run.shape, *[insertion.point.address - start for insertion in insertions]
             if (layout := layouts.get(form)) is None:
                 layout = layouts[form] = _Layout(site, insertions, space.load_bias(self._plan.code_map.elf))
             place = first + len(code)
@@ -168,7 +171,7 @@ def _diversion(site: OutlinedSite, subject: str, layout: _Layout, place: int) ->
     for original, offset in layout.ways_in:
         moves_in[start + original] = place + offset
     new = layout.encoder.jump(start, place) + layout.filler
-    return Diversion(subject, site.isa, start, site.run.code, new, moves_in, {})
+    return Diversion(subject, start, site.run.code, new, moves_in, {}, site.isa)
 
 
 def _running_order(insertion: Insertion) -> tuple[int, int]:

@@ -103,6 +103,18 @@ class AddedCode:
 Step = SetBytes | SetPointer | MoveNote | AddedCode
 
 
+@dataclass(slots=True)
+class Write:
+    """One change to a program's bytes, with the moves of threads that are stopped inside them."""
+
+    subject: str
+    address: int
+    old: bytes
+    new: bytes
+    moves_in: dict[int, int]  # old to new program counters, for a thread inside the old bytes as this is written
+    moves_out: dict[int, int]  # old to new program counters, for a thread inside the new bytes as this is undone
+
+
 def set_code(
     image: Image, subject: str, isa: IsaName, address: int, new: bytes, relocations: tuple[ObjectRelocation, ...] = ()
 ) -> SetBytes:

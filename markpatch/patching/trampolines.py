@@ -388,7 +388,7 @@ class _TrampolineWriter:
                 self._find_space(jump.address).rewrite_code(copy, code)
             else:
                 new = encoder.retarget(jump, target)
-                diversions.append(Diversion(_REDIRECTED, jump.isa, jump.address, jump.code, new, {}, {}))
+                diversions.append(Diversion(_REDIRECTED, jump.address, jump.code, new, {}, {}, jump.isa))
         return diversions
 
     def added_code(self) -> list[Step]:

@@ -65,12 +65,14 @@ def test_outlines_from_the_background_are_those_made_on_demand(buffer_size, monk
     monkeypatch.setattr(code_index, "_OUTLINE_SIZE", buffer_size)
     elf, _ = open_linked(POSTGRES)
     early, late = CodeMap(elf, []), CodeMap(elf, [])
-    symbols = list(elf.symbols.functions())[:1000]
-    early.outlines.expect(symbols)
+    symbols = list(elf.symbols.functions())[:1500]
     functions = [late.program.function_containing(symbol.start) for symbol in symbols]
-    assert early.outlines.of(functions[0]) == late.outlines.of(functions[0])
-    assert 100 < len(early.program.index._outlined) < (1000 if buffer_size == 512 else 900)
-    assert list(map(early.outlines.of, functions)) == list(map(late.outlines.of, functions))
+    expected = list(map(late.outlines.of, functions))
+    on_demand, outline = [], code_index.CodeIndex.outline
+    monkeypatch.setattr(code_index.CodeIndex, "outline", lambda *given: on_demand.append(given) or outline(*given))
+    early.outlines.expect(symbols)
+    assert list(map(early.outlines.of, functions)) == expected
+    assert len(on_demand) in (range(1) if buffer_size == 512 else range(100, 1400))
 
 
 def assembled(name, body):

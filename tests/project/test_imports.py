@@ -42,6 +42,7 @@ NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.proce
 NOT_FOR_ATTACHING += ("markpatch.elf.link_map",)
 NOT_FOR_PRINTING = "markpatch.tracing.recording"
 FOR_SOME_PROBES = (
+    "queue",
     "markpatch.analysis.plt",
     "markpatch.elf.compression",
     *("markpatch.dwarf", "markpatch.probes.values", "markpatch.tracing.control.marker_hooks"),

@@ -13,18 +13,11 @@ from markpatch.patching.payloads.probes import ProbePlan
 from markpatch.patching.probes.dispatcher import FileFacts, block_functions, copy_block
 from markpatch.patching.probes.marker_structs import marker_size, write_markers
 from markpatch.patching.probes.stubs import apply_probes
+from markpatch.patching.steps import Write
 from markpatch.probes.keys import ProbeKey
 from markpatch.targets.process.module_cache import ModuleCache, WrittenPatchSet
 from markpatch.targets.process.modules import Module
-from markpatch.targets.process.patch_sets import (
-    UNWIND_ENTRY,
-    Control,
-    DispatcherCopy,
-    PatchSet,
-    PatchSets,
-    Write,
-    record_of,
-)
+from markpatch.targets.process.patch_sets import UNWIND_ENTRY, Control, DispatcherCopy, PatchSet, PatchSets, record_of
 from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.unwinding import lookups
 from markpatch.targets.unwind.frames import FrameSection
@@ -99,9 +92,7 @@ class PatchSetWriter:
         controls = self._add_controls()
         markers = {key: control.address for key, control in controls.items()}
         applied = apply_probes(self._planned, self.region, dispatcher.enter, markers, is_running=True).plan
-        writes = list(relay_unwind_rules(self._file, self.region))
-        for each in applied.diversions:
-            writes.append(Write(each.subject, each.address, each.old, each.new, each.moves_in, each.moves_out))
+        writes = [*relay_unwind_rules(self._file, self.region), *applied.diversions]
         plan, patches = self._planned.plan, self._earlier.live_patches
         patch_set = PatchSet(controls, writes, plan.resume_points, dispatcher, live_patches=patches)
         if patches:

@@ -17,6 +17,7 @@ from markpatch.elf.headers import PF_X, PT_NOTE
 from markpatch.errors import RefusedError
 from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS, MARKPATCH_WISH_ON
 from markpatch.model import Semaphore
+from markpatch.patching.steps import Write
 from markpatch.probes.keys import ProbeKey
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.records import Record
@@ -36,17 +37,6 @@ class Control:
 
     address: int
     semaphores: tuple[Semaphore, ...]
-
-
-class Write(NamedTuple):
-    """One change to the module's code, with the moves of threads that are stopped inside the bytes that change."""
-
-    subject: str
-    address: int
-    old: bytes
-    new: bytes
-    moves_in: dict[int, int]  # from an old program counter to the new one, as the change is made
-    moves_out: dict[int, int]  # from an old program counter to the new one, as the change is undone
 
 
 class DispatcherCopy(NamedTuple):
@@ -113,10 +103,10 @@ def record_of(module: Module, patch_set: PatchSet) -> Record:
         "hooks": patch_set.dispatcher.hooks,
         "probes": ([*key.stored(), control.address, control.semaphores] for key, control in patch_set.controls.items()),
         "writes": (
-            [subject, address, old.hex(), new.hex(), list(moves_in.items()), list(moves_out.items())]
-            for subject, address, old, new, moves_in, moves_out in patch_set.writes
+            (it.subject, it.address, it.old.hex(), it.new.hex(), [*it.moves_in.items()], [*it.moves_out.items()])
+            for it in patch_set.writes
         ),
-        "exits": sorted(patch_set.resume_points),
+        "exits": list(patch_set.resume_points),
         "patches": patch_set.live_patches,
         "patched_exits": sorted(patch_set.points_in_patches),
     }

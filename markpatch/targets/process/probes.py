@@ -16,7 +16,7 @@ from markpatch.native.blocks import DISPATCHER
 from markpatch.patching.probes.dispatcher import FileFacts, find_errno, pack_facts
 from markpatch.patching.semaphores import Semaphores
 from markpatch.patching.site_finder import RunningCode
-from markpatch.patching.steps import Disassembly, SetBytes, Step
+from markpatch.patching.steps import Disassembly, SetBytes, Step, Write
 from markpatch.patching.target import Patch, ProbePatch
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import Probe, ProbeKind, UnpatchableError
@@ -26,7 +26,7 @@ from markpatch.targets.process.marker_steps import MarkerSetting, MarkerSteps
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.patch_set_writer import PatchSetWriter, RegionReserver
-from markpatch.targets.process.patch_sets import Listeners, PatchSet, PatchSets, Write, regions_of
+from markpatch.targets.process.patch_sets import Listeners, PatchSet, PatchSets, regions_of
 from markpatch.targets.process.scratch_regions import ProcessRegion
 from markpatch.targets.process.transaction import Expectation
 from markpatch.targets.process.unwinding import lookups
@@ -250,8 +250,8 @@ class ModuleProbes:
     ) -> Patch:
         """Return the steps, in a safe order: switch probes off, undo old writes, make new ones, switch probes on."""
         present, writes = self._patch_sets.to_undo, patch_set.writes if patch_set else []
-        by_address = {write.address: write for write in writes} if present else {}
-        undo = present if any(by_address.get(write.address) != write for write in present) else []
+        by_address = {write.address: write.new for write in writes} if present else {}
+        undo = present if any(by_address.get(write.address) != write.new for write in present) else []
         make = writes if undo or not present else [write for write in writes if not self._patch_sets.has(write)]
         semaphores, markers = Semaphores(self._read, is_running=True), MarkerSteps(self._read, self.module.pointer_size)
         controls = self._patch_sets.controls | (patch_set.controls if patch_set else {})
@@ -265,7 +265,10 @@ class ModuleProbes:
         unwanted = sorted((controls[key].address, key.name) for key in set(controls).difference(wanted))
         steps += markers.for_each_field([MarkerSetting(name, at, _NOBODY, hook=0) for at, name in unwanted])
         steps += [self._set_code(write, write.new, write.old) for write in undo]
-        steps += [self._set_code(write, write.old, write.new) for write in make]
+        if hook_for:  # A trace shows no steps, so its thousands need no disassembly.
+            steps += [SetBytes(write.subject, write.address, write.old, write.new, "off", "on") for write in make]
+        else:
+            steps += [self._set_code(write, write.old, write.new) for write in make]
         if patch_set:
             steps += self._switch_on(patch_set, wanted, hook_for, markers)
             for key, control in patch_set.controls.items():

@@ -79,10 +79,12 @@ class LibraryTails:
 
     def _chosen(self, matches: FileMatches) -> list[ProbeKey]:
         """Return the return probes of the functions whose tail calls are to be followed."""
-        returns = [key for key in matches.probes if key.kind is ProbeKind.FUNCTION_RETURN]
+        kind = ProbeKind.FUNCTION_RETURN
+        returns = [key for key in matches.probes if key.kind is kind]
         if len(returns) <= MOST_FOLLOWED:
             return returns
-        return [key for key in returns if self._matcher.is_named_in_full(str(key.place))]
+        named = self._matcher.functions_named_in_full
+        return [key for key in returns if key.place in named] if named else []
 
     def _imports(self, file: ElfFile, keys: Sequence[ProbeKey]) -> Iterator[tuple[int, str]]:
         """Yield the address and the name of each PLT entry that some functions can reach by tail jumps."""

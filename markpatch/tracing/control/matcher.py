@@ -73,7 +73,6 @@ class ProbeMatcher:
 
     def __init__(self, query: Query, module_cache: ModuleCache, screening: Screening, notices: Notices) -> None:
         self._query = query
-        self._patterns = frozenset(query.patterns)
         self._screening = screening
         self._module_cache = module_cache
         self._notices = notices
@@ -140,7 +139,12 @@ class ProbeMatcher:
 
     def is_named_in_full(self, name: str) -> bool:
         """Return whether the user has asked for a marker, a probe or a function without a wildcard."""
-        return name in self._patterns or name in self._functions.named_in_full or bool(source_line(name))
+        return name in self._query.patterns or name in self._functions.named_in_full or bool(source_line(name))
+
+    @property
+    def functions_named_in_full(self) -> Collection[str]:
+        """The functions that have been matched without a wildcard so far."""
+        return self._functions.named_in_full
 
     def has_unmatched(self, names: Collection[str]) -> bool:
         """Return whether some -e matches none of the names, or some -f has matched no function so far."""

@@ -12,9 +12,10 @@ from markpatch.elf.relocations import word_code
 from markpatch.errors import RefusedError
 from markpatch.layouts.lookups import ADDED_CODE_STRUCTS
 from markpatch.patching.planner import Plan
+from markpatch.patching.steps import Write
 from markpatch.targets.process.live_patches.records import LivePart, WriteKind
 from markpatch.targets.process.modules import Module
-from markpatch.targets.process.patch_sets import UNWIND_ENTRY, PatchSet, Write
+from markpatch.targets.process.patch_sets import UNWIND_ENTRY, PatchSet
 from markpatch.targets.process.scratch_regions import CODE_OFFSET
 
 
@@ -86,8 +87,8 @@ def as_in_module(patch_set: PatchSet, plan: Plan, module: Module, parts: Sequenc
         return {own(old): own(new) for old, new in wrapped.items()}
 
     writes = [
-        Write(subject, own(address), old, new, moves(moves_in), moves(moves_out))
-        for subject, address, old, new, moves_in, moves_out in patch_set.writes
+        Write(it.subject, own(it.address), it.old, it.new, moves(it.moves_in), moves(it.moves_out))
+        for it in patch_set.writes
     ]
     # Nothing comes back to the end of a patch's jump, which may be inside an instruction once that is reverted.
     dead_ends = {site.end for site in plan.claims.sites if not site.instructions[-1].falls_through}
