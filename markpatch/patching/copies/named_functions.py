@@ -56,9 +56,13 @@ class NamedFunctions:
         """Return what to tell the user. Raises RefusedError for any copy that is missed, unless those are ignored."""
         if not self._named:
             return []
+        # Many places may be in one function. Only the first is named in the messages.
+        distinct: dict[_NamedFunction, _NamedFunction] = {}
+        for each in self._named:
+            distinct.setdefault(each._replace(action=""), each)
         checker, path = CopyChecker(self._analysis), self._elf.path
         refusals, notices = list[str](), list[str]()
-        for action, name, function, is_whole, is_assembly in self._named:
+        for action, name, function, is_whole, is_assembly in distinct.values():
             faults, is_unused, doubt = checker.check(function, split_name(name).plain, self._patched, is_whole)
             subject = action.partition(" ")[2]
             if is_unused:

@@ -305,3 +305,23 @@ def test_in_a_running_process(isa, tmp_path):
         assert [service("price", 3), service("price", 1)] == [305, 109]
         service.revert("fix")
         assert service("price", 3) == 309
+
+
+def test_a_line_with_several_copies_in_a_running_process(tmp_path):
+    text = """#include <stdio.h>
+    int seen;
+    static inline __attribute__((always_inline)) int doubled(int n) {
+        fflush(stdout);
+        return 2 * n;
+    }
+    __attribute__((noipa)) int answer(int n) { int once = doubled(n); return doubled(once + 1) + seen; }
+    int main(void) {
+        for (char line[8]; fgets(line, sizeof line, stdin); fflush(stdout)) printf("%d\\n", answer(*line - '0'));
+    }"""
+    fix = fix_object(tmp_path, "extern int seen; void note(int n) { seen = seen * 100 + n; }")
+    with Service(build_text(tmp_path, text, "-O2", "-g")) as service:
+        assert service(1) == 6
+        with pytest.raises(RefusedError, match="the compiler has copied the line"):
+            service.patch(Insert("program.c:4", "nop"))
+        service.patch(Call("program.c:4", "note(n)"), fixes=[fix])
+        assert service(1) == 6 + 103

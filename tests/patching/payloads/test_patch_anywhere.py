@@ -37,7 +37,7 @@ def apply_in_batches(path, patches, code, output, expected, finish):
         batches.append([patch]) if batch is None else batch.append(patch)
     for batch in batches:
         try:
-            markpatch.patch(path, batch, output=output)
+            markpatch.patch(path, batch, output=output, ignore_copies=True)
         except markpatch.RefusedError as error:
             assert all("the patch site is too small" in line for line in error.lines())
             rest = [it for it in batch if f"cannot patch {it.place}:" not in str(error)]

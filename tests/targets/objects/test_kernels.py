@@ -99,7 +99,7 @@ def test_the_kernel_unwinds_through_a_trampoline(kernel, site, tmp_path):
     call = next(place for place, it in instructions(site, "set_bytes").items() if it.target == report.value)
     mnemonic = "call" if kernel.name == "amd64" else "bl"
     patches = markpatch.Replace(call, f"nop; {mnemonic} dump_stack"), markpatch.Insert("receive", "nop")
-    markpatch.patch(site, patches, in_place=True)
+    markpatch.patch(site, patches, in_place=True, ignore_copies=True)
     log = kernel.boot(tmp_path, f"insmod site.ko\n{PASS(1)}", site).log
     sure = sure_frames(log)
     assert sure[sure.index("markpatch_moved_set_bytes") :][1] == "param_attr_store", log
@@ -165,7 +165,8 @@ def test_debian_s_own_module_works_with_its_instructions_moved(kernel, tmp_path)
     wanted = len(places)
     while True:
         try:
-            outcome = markpatch.patch(original, [markpatch.Insert(place, "nop") for place in places], output=patched)
+            patches = [markpatch.Insert(place, "nop") for place in places]
+            outcome = markpatch.patch(original, patches, output=patched, ignore_copies=True)
             break
         except markpatch.RefusedError as error:
             refused = set(re.findall(r"cannot patch (\S+):", str(error)))
