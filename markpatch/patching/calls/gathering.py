@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from markpatch.arch.code import STUBS
 from markpatch.dwarf.libdw import DebugInfoError
 from markpatch.dwarf.line_names import source_line
-from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import STT_FUNC
 from markpatch.errors import RefusedError
 from markpatch.layouts.dispatcher import DISPATCHER_STATE_SIZE
@@ -50,8 +49,6 @@ class Calls:
         """Check and add a call for some addresses, which are several only for a line. Raises RefusedError."""
         label = place_text(patch.place)
         try:
-            if isinstance(self._elf, ObjectFile):
-                raise CannotPatchError("--call needs a linked file; in an object file, use a wrapper or --insert")
             call = parse_call(patch.call)
             function = self._function_for(call)
             entry = described_function(*function)

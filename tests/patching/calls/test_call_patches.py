@@ -276,7 +276,7 @@ def test_a_call_needs_a_fix_its_bytes_and_a_linked_file(orders, tmp_path):
         markpatch.patch(orders, [Call("ship", "number(1)")], dry_run=True)
     with pytest.raises(RefusedError, match="cc were expected"):
         markpatch.patch(orders, [Call("ship", "number(1)", expect="cc")], fixes=[fix], dry_run=True)
-    with pytest.raises(RefusedError, match="--call needs a linked file"):
+    with pytest.raises(RefusedError, match="patch the linked file"):
         unlinked = build(tmp_path / "orders.o", ORDERS, "-O2", "-c")
         markpatch.patch(unlinked, [Call("ship", "number(1)")], fixes=[fix], dry_run=True)
 
@@ -314,14 +314,17 @@ def test_a_line_with_several_copies_in_a_running_process(tmp_path):
         fflush(stdout);
         return 2 * n;
     }
-    __attribute__((noipa)) int answer(int n) { int once = doubled(n); return doubled(once + 1) + seen; }
+    __attribute__((noipa)) int answer(int n) {
+        int result = doubled(n);
+        return result + doubled(n) + seen;
+    }
     int main(void) {
         for (char line[8]; fgets(line, sizeof line, stdin); fflush(stdout)) printf("%d\\n", answer(*line - '0'));
     }"""
     fix = fix_object(tmp_path, "extern int seen; void note(int n) { seen = seen * 100 + n; }")
     with Service(build_text(tmp_path, text, "-O2", "-g")) as service:
-        assert service(1) == 6
+        assert service(1) == 4
         with pytest.raises(RefusedError, match="the compiler has copied the line"):
             service.patch(Insert("program.c:4", "nop"))
         service.patch(Call("program.c:4", "note(n)"), fixes=[fix])
-        assert service(1) == 6 + 103
+        assert service(1) == 4 + 101

@@ -77,11 +77,11 @@ def test_code_that_changes_the_flags_goes_anywhere(isa, tmp_path):
     places = [place for place, it in code.items() if {it.address, it.end} & tests]
     patches = [markpatch.Insert(place, DISTURBING[isa]) for place in places]
     try:
-        markpatch.patch(path, patches, output=tmp_path / "patched")
+        markpatch.patch(path, patches, output=tmp_path / "patched", ignore_copies=True)
     except markpatch.RefusedError as error:
         assert all("the patch site is too small" in line for line in error.lines())
         patches = [it for it in patches if f"cannot patch {it.place}:" not in str(error)]
-        markpatch.patch(path, patches, output=tmp_path / "patched")
+        markpatch.patch(path, patches, output=tmp_path / "patched", ignore_copies=True)
     assert len(patches) > 20
     assert run(tmp_path / "patched", isa=isa, timeout=20).stdout == run(path, isa=isa, timeout=20).stdout
 
