@@ -123,6 +123,7 @@ class Callers:
             if instruction.transfer is Transfer.NEXT and instruction.condition is None and SP in dict(instruction.sets):
                 pushed = bytes_pushed(instruction)
                 use = StackUse(max(use.size + pushed, 0), use.is_exact and pushed != 0)
+            waiting += [(way, use) for way in self._program.flag_ways.get(address, ())]
             if instruction.falls_through:
                 waiting.append((instruction.end, use))
             if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):

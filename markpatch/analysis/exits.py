@@ -63,6 +63,7 @@ class _ExitFinder:
             listings.append(self._listing(cold))
         branches: list[tuple[CodeListing, int, Instruction]] = []
         for listing in listings:  # The list grows as parts are found.
+            listings += self._parts_entered_by_flags(listing)
             for position in listing.positions(_MAY_LEAVE):
                 if (target := listing.direct_target(position)) is not None and target in self._function:
                     continue
@@ -81,6 +82,19 @@ class _ExitFinder:
         if listings and (way_on := self._way_into_next_function(listings[-1], has_exits=bool(exits))):
             exits.append(way_on)
         return Body(listings, exits, self._function.ranges)
+
+    def _parts_entered_by_flags(self, listing: CodeListing) -> list[CodeListing]:
+        """Add to the function the cold parts that some code's flags lead to while they are on, and list them."""
+        parts = []
+        for address, ways in self._program.flag_ways.items():
+            if address not in self._function or not ways or ways[-1] in self._function:
+                continue
+            if listing.position_of(address) is not None:
+                if (frame := self._program.frame_at(ways[-1])) is None:
+                    raise UnknownExitsError(f"a flag in it leads to {ways[-1]:#x}, whose bounds are not known")
+                self._function = self._function.with_part((frame.start, frame.end))
+                parts.append(self._listing((frame.start, frame.end)))
+        return parts
 
     def _inner_returns(self, listings: list[CodeListing]) -> list[int]:
         """Return the address of each return from a thunk within the function that only reads the program counter.

@@ -61,7 +61,7 @@ class Liveness:
         if change.sets is not None:
             return change.reads, change.sets, [instruction.end, *change.targets]
         use = self._sequences.state_use(instruction)
-        reads, successors = use.reads | change.reads, list(change.targets)
+        reads, successors = use.reads | change.reads, [*change.targets, *program.flag_ways.get(address, ())]
         if address in self._function and self._sequences.reads_red_zone(instruction, self._has_leaf_frame):
             reads |= {RED_ZONE}
         is_call = instruction.transfer is Transfer.CALL and not pc_thunk_register(program, instruction)

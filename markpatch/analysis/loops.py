@@ -17,6 +17,7 @@ def may_repeat(program: Program, address: int) -> bool:
     while waiting:
         instruction = waiting.pop()
         following = [instruction.end] if instruction.falls_through else []
+        following += program.flag_ways.get(instruction.address, ())
         if instruction.transfer is Transfer.JUMP:
             if not isinstance(instruction.target, int):
                 return True

@@ -71,8 +71,15 @@ class Outlines:
         if self._expected:
             self._take_expected(self._expected)
         if function.entry not in self._found:
-            self._found[function.entry] = self._make(function)
+            self._found[function.entry] = None if function.entry in self._left_by_flags else self._make(function)
         return self._found[function.entry]
+
+    @functools.cached_property
+    def _left_by_flags(self) -> set[int]:
+        """The entries of the functions in which a flag leads to a cold part that no symbol names, and no jump shows."""
+        program = self._analysis.program
+        holders = ((program.function_containing(site), ways) for site, ways in program.flag_ways.items())
+        return {function.entry for function, ways in holders if function and any(way not in function for way in ways)}
 
     def expect(self, symbols: Sequence[FunctionSymbol]) -> None:
         """Have another processor decode some functions whose outlines will be asked for, if they are many."""

@@ -16,7 +16,9 @@ from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, FunctionSymbol, Symbol, SymbolTable
 from markpatch.elf.unwind import DamagedFramesError, Frame, FrameSearch, index_frames
 from markpatch.layouts.index import MOST_PADDING
-from markpatch.model import IsaName
+from markpatch.markers.slots import slot_targets
+from markpatch.markers.table import read_flags
+from markpatch.model import Branch, IsaName
 from markpatch.names import whole_name
 from markpatch.native.code_index import CodeIndex, stack_depth
 
@@ -77,6 +79,19 @@ class Program:
                 for instruction in lift(isa, self.elf.read_up_to(address, LOOKAHEAD), address):
                     self._decoded[isa, instruction.address] = instruction
         return self._decoded[key]
+
+    @functools.cached_property
+    def flag_ways(self) -> dict[int, tuple[int, ...]]:
+        """Where each flag's site leads while it is off, and while it is on. Its instruction shows one way at most."""
+        ways: dict[int, tuple[int, ...]] = {}
+        for site in (site for flag in read_flags(self.elf) for site in flag.sites):
+            if isinstance(switch := site.switch, Branch):
+                following = site.address + len(switch.off)
+                ways[site.address] = switch.off_target or following, switch.on_target or following
+            elif switch:
+                targets = slot_targets(self.elf, switch).values()
+                ways[site.address] = tuple(self.elf.code_address(each) for each in targets if isinstance(each, int))
+        return ways
 
     def forget(self, most: int = _MOST_CACHED) -> None:
         """Drop the cached instructions if there are more than `most`, so that memory does not grow with the file."""

@@ -8,7 +8,7 @@ from markpatch.model import IsaName
 
 
 def reachable(program: Program, isa: IsaName, start: int, may_enter: Callable[[int], bool]) -> Iterator[Instruction]:
-    """Yield each instruction that control reaches from an address by falling through and by direct jumps.
+    """Yield each instruction that control reaches from an address by falling through, direct jumps and flags.
 
     A path ends at an address for which `may_enter` is false.
     """
@@ -22,6 +22,7 @@ def reachable(program: Program, isa: IsaName, start: int, may_enter: Callable[[i
         if (instruction := program.instruction(isa, address)) is None:
             continue
         yield instruction
+        waiting += program.flag_ways.get(address, ())
         if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):
             waiting.append(instruction.target)
         if instruction.falls_through:

@@ -25,6 +25,7 @@ def authentication_at(program: Program, function: Function, address: int) -> str
         seen.add(at)
         is_signed &= not sequences.authenticates(instruction)
         is_signed |= instruction.text in sequences.authentication
+        pending += [(way, is_signed) for way in program.flag_ways.get(at, ())]
         if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):
             pending.append((instruction.target, is_signed))
         # What follows a call that never returns is reached in another way, so the jumps are followed first.

@@ -53,6 +53,9 @@ class _StackWalk:
             instruction = self._program.instruction(isa, address)
             if instruction is None or len(seen) > _MOST_INSTRUCTIONS:
                 raise _UnboundedError
+            if ways := self._program.flag_ways.get(address):
+                waiting += [(CodeEntry(isa, way), offsets) for way in ways]
+                continue
             waiting += self._successors(instruction, offsets, self._step(instruction, offsets))
         return self._end - self._first
 

@@ -89,6 +89,7 @@ class UnsizedFunctions:
             if instruction is None or instruction.end > span.stop:
                 return []
             reached[address] = instruction
+            waiting += self._program.flag_ways.get(address, ())
             if instruction.transfer is Transfer.JUMP and isinstance(instruction.target, int):
                 waiting.append(instruction.target)
             if instruction.falls_through:

@@ -47,6 +47,13 @@ def read_table(image: Image) -> MarkerTable:
     return _TableReader(image).read()
 
 
+def read_flags(image: Image) -> list[Marker]:
+    """Return an image's flags. This is quick if it has none."""
+    if not any(record.flags & records.OF_FLAG for record in _records(image)):
+        return []
+    return [marker for marker in read_table(image).markers if marker.is_flag]
+
+
 def _records(image: Image) -> Iterator[Record]:
     """Yield the records of every table, after checking the table's bounds."""
     count = 0

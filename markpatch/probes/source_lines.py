@@ -9,11 +9,11 @@ from markpatch.classes import NamedTuple
 from markpatch.dwarf.libdw import DebugInfoError
 from markpatch.dwarf.line_names import source_line
 from markpatch.dwarf.line_places import LineCopy, NoSuchLineError, copies_of_line
-from markpatch.dwarf.lines import Statement
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import ElfFile
 from markpatch.markers import find_markers
 from markpatch.probes.convention import Convention
+from markpatch.probes.flag_lines import places_after
 from markpatch.probes.keys import ProbeKey, ValueRequest
 from markpatch.probes.line_beginnings import BeginningFinder
 from markpatch.probes.locations import Locator
@@ -68,7 +68,7 @@ def line_probe(analysis: ProgramAnalysis, locator: Locator, key: ProbeKey) -> Pr
 
 def line_addresses(elf: ElfFile, line: str) -> list[int]:
     """Return the instruction at which each copy of a line, such as `store.c:42`, begins. Raises UnpatchableError."""
-    analysis = ProgramAnalysis(Program(elf), [])
+    analysis = ProgramAnalysis(Program(elf), find_markers(elf))
     return [beginning.instruction.address for beginning in find_line(analysis, Locator(analysis), line).beginnings]
 
 
@@ -81,9 +81,7 @@ class _LineFinder:
         assert self._file.lines is not None
         self._lines = self._file.lines
         self._go_code = GoCode(analysis.program) if is_go(analysis.elf) else None
-        self._marker_sites = {
-            site.address for marker in find_markers(analysis.elf) for site in marker.sites if site.switch
-        }
+        self._ways = {**analysis.switches, **analysis.program.flag_ways}
 
     def find(self, line: str) -> LineCode:
         """Return the code of a line."""
@@ -94,15 +92,15 @@ class _LineFinder:
         first_column = min(statement.column for copy in copies for statement in copy.statements)
         for copy in copies:
             body = self._body_of(copy)
-            beginnings = BeginningFinder(self._lines, copy, body, self._analysis.switches).find(first_column)
+            beginnings = BeginningFinder(self._lines, copy, body, self._ways).find(first_column)
             is_unsure |= beginnings.is_unsure
             for statement in beginnings.statements:
-                instruction = self._instruction_for(statement, body)
-                if statement.address in self._marker_sites:
-                    statement = statement._replace(address=instruction.address, view=0)
-                values = StatementValues(self._file, copy, statement, instruction.isa)
-                is_unsure |= instruction.address in found
-                found.setdefault(instruction.address, LineBeginning(instruction, copy, values))
+                for instruction in self._instructions_for(statement.address, body):
+                    is_moved = statement.address in self._analysis.switches
+                    probed = statement._replace(address=instruction.address, view=0) if is_moved else statement
+                    values = StatementValues(self._file, copy, probed, instruction.isa)
+                    is_unsure |= instruction.address in found
+                    found.setdefault(instruction.address, LineBeginning(instruction, copy, values))
         return LineCode(list(found.values()), is_unsure)
 
     def _body_of(self, copy: LineCopy) -> Body:
@@ -115,13 +113,22 @@ class _LineFinder:
             raise UnpatchableError("without the file's own symbols, its code cannot be told from its data")
         return body_of(self._analysis, function)
 
-    def _instruction_for(self, statement: Statement, body: Body) -> Instruction:
-        """Return the instruction before which a statement's stub is to run. Some must stay where they are."""
-        instruction = body.instruction_at(statement.address)
-        while instruction and (instruction.traits & Trait.LANDING_PAD or instruction.address in self._marker_sites):
-            instruction = body.instruction_at(instruction.end)
-        if instruction is None:
-            raise UnpatchableError(f"at {statement.address:#x}, no instruction is known to start")
-        if why := self._locator.obstacle_in(instruction.isa, body.listings):
-            raise UnpatchableError(f"at {statement.address:#x}, {why}")
-        return instruction
+    def _instructions_for(self, start: int, body: Body) -> list[Instruction]:
+        """Return the instructions before which a statement's stub is to run. Some must stay where they are.
+
+        There is one, unless the statement begins with a flag's site, which leads two ways.
+        """
+        found, addresses, switches = [], [start], self._analysis.switches
+        for address in addresses:  # The list grows as it is walked.
+            if (instruction := body.instruction_at(address)) is None or addresses.count(address) > 1:
+                raise UnpatchableError(f"at {start:#x}, no instruction is known to start")
+            if address in switches:
+                is_flag = address in self._analysis.program.flag_ways
+                addresses += places_after(address, body, switches) if is_flag else switches[address][:1]
+            elif instruction.traits & Trait.LANDING_PAD:
+                addresses.append(instruction.end)
+            else:
+                found.append(instruction)
+        if why := self._locator.obstacle_in(found[0].isa, body.listings):
+            raise UnpatchableError(f"at {start:#x}, {why}")
+        return found
