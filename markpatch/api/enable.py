@@ -60,7 +60,7 @@ def enable(
 
 def _enable_file(request: Request, despite_seccomp: bool, target: Target) -> Outcome:
     if request.prints and not despite_seccomp:
-        request = request._replace(is_confined=_installs_filter(target))
+        request = request._replace(is_confined=functools.partial(_installs_filter, target))
     return switch(target, request)
 
 
@@ -102,11 +102,16 @@ def enable_process(
 def _enable_in_process(target: ProcessTarget, request: Request) -> Outcome:
     """Switch markers on in one process. For the built-in probe, first find out whether it could print safely."""
     if request.prints:
-        is_confined = not target.module_cache.despite_seccomp and (
-            has_unknown_filter(target.process.pid) or _installs_filter(target)
-        )
+        is_confined = functools.partial(_is_confined, target)
         request = request._replace(stderr_problem=stderr_problem(target.process.pid), is_confined=is_confined)
     return switch(target, request)
+
+
+def _is_confined(target: ProcessTarget) -> bool:
+    """Return whether a process has or installs a seccomp filter that the user has not vouched for."""
+    if target.module_cache.despite_seccomp:
+        return False
+    return has_unknown_filter(target.process.pid) or _installs_filter(target)
 
 
 def _wanted_state(where: str, inline: bool, probe: str | None) -> Wanted:

@@ -1,6 +1,6 @@
 """Carries out `enable` and `disable` on any target."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from markpatch.checks.preflight import check_switchable
 from markpatch.classes import NamedTuple, dataclass, field
@@ -38,7 +38,8 @@ class Request(NamedTuple):
     format: str | None = None  # for the USDT probes whose selector has none
     must_match: bool = True  # whether a selector that matches nothing is an error
     stderr_problem: StderrProblem | None = None  # what is wrong with a running process's descriptor 2
-    is_confined: bool = False  # whether it has or installs a seccomp filter that the user has not vouched for
+    # Tells whether it has or installs a seccomp filter that the user has not vouched for, which takes a search.
+    is_confined: Callable[[], bool] = lambda: False
     loads_libraries: bool = False  # whether the file is also made to load some
 
     @property
@@ -69,10 +70,10 @@ def switch(target: Target, request: Request) -> Outcome:
     work = _Work(notices=left_alone(target.name, everything, patterns))
     choice = _without_static_keys(target.name, choice, selectors or (), work)
     check_formats(target.name, choice)
-    if request.prints:
+    if request.prints and choice.markers:
         in_libraries = {marker.name for markers in list(found.values())[1:] for marker in markers}
         problem = request.stderr_problem
-        work.notices += check_printing(target.name, choice.markers, problem, request.is_confined, in_libraries)
+        work.notices += check_printing(target.name, choice.markers, problem, request.is_confined(), in_libraries)
         if not target.is_running and _add_print_guard(target, found, choice):
             return switch(target, request)
     for image, markers in found.items():
