@@ -77,7 +77,7 @@ def test_what_run_started_can_be_undone_from_outside(built):
 def test_needed_and_later_libraries(tmp_path):
     plugin = build_text(tmp_path, PLUGIN, *SHARED, name="plugin.so")
     text = "#include <dlfcn.h>\nint main(int n, char **v) { while (--n) dlclose(dlopen(v[n], RTLD_NOW)); }"
-    result = capture(*RUN, "-e", "plugin_*", "--", build_text(tmp_path, text), plugin, plugin, timeout=20)
+    result = capture(*RUN, "-e", "plugin_*", "--", build_text(tmp_path, text), plugin, plugin)
     warning, *lines = result.stderr.splitlines()
     assert "warning" in warning and lines == ["plugin_up: 7"] * 2
     linked = build_text(tmp_path, "void hello(void); int main(void) { hello(); }", str(plugin), name="linked")
