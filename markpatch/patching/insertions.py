@@ -62,6 +62,7 @@ class Payload:
     fits_in_it_block = True  # it may be put at an instruction that has its condition from an IT block
     branch_targets: frozenset[int] = frozenset()  # addresses in the program to which it branches
     leaves = False  # its code starts with a jump that does not come back, so its site may not become a call
+    moves_call = False  # a call among the bytes of its jump is to be made from the trampoline, and to return there
     destination: int | None = None  # where that jump leads; a site that starts with the payload jumps straight there
 
     def code(self, context: CodeContext) -> Code:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
+from markpatch.analysis.calls import pc_thunk_register
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Trait
@@ -101,7 +102,7 @@ class _TrampolineWriter:
         plain: PlainSites,
         leaves_room: bool,
     ) -> None:
-        self._leaves_room = leaves_room
+        self._leaves_room, self._program = leaves_room, plan.code_map.program
         self._elf, self._claims, self._plain = plan.code_map.elf, plan.claims, plain
         self._find_space, self._bodies, self._has_shadow_stack = find_space, bodies, plan.has_shadow_stack
         # The payloads with each timing, by the address of their instruction:
@@ -171,8 +172,12 @@ class _TrampolineWriter:
         if (buffer := self._buffers.get(space)) is None:
             buffer = self._buffers[space] = CodeBuffer(space, isa, space.load_bias(self._elf))
         buffer.begin(isa, start)
-        if site.emulates_call and self._has_shadow_stack:
+        first = self._before.get(start)
+        leaving = first[0] if first and first[0].leaves else None
+        if site.emulates_call and (self._has_shadow_stack or (leaving and leaving.moves_call)):
             self._write_moved_call(buffer, site)
+        elif site.emulates_call and leaving and self._calls_own_pc_thunk(site):
+            self._write_inlined_thunk(buffer, site)
         elif site.emulates_call:
             self._write_emulated_call(buffer, site)
         elif site.calls_trampoline:
@@ -183,8 +188,7 @@ class _TrampolineWriter:
             buffer.see_through(self._stand_in)
         buffer.finish()
         subject = self._own_subject(site) or self._donor_subjects.get(start, _REDIRECTED)
-        first = self._before.get(start)
-        entry = first[0].destination if first and first[0].destination is not None else buffer.start
+        entry = leaving.destination if leaving and leaving.destination is not None else buffer.start
         self.written[start] = Trampoline(subject, isa, buffer.start, buffer.end - buffer.start, entry, buffer.rows)
         if self._leaves_room:
             buffer.leave_room()
@@ -249,6 +253,25 @@ class _TrampolineWriter:
         if is_reached:
             end = site.end
             buffer.append_jump(end, end)
+        if not self._has_relocations and any(payload.leaves for payload in self._before.get(site.start, ())):
+            self._keep_conditions_near(buffer, site)
+
+    def _keep_conditions_near(self, buffer: CodeBuffer, site: PatchSite) -> None:
+        """Have each conditional jump of a wrapped function's trampoline go back to it through a plain jump.
+
+        AMD's processors predict a conditional jump badly if its target is many megabytes away.
+        """
+        function = self._program.function_containing(site.start)
+        for jump in site.instructions:
+            target = jump.target
+            is_plain_copy = jump.address not in self._claims.redirected and jump.address not in self._if_taken
+            if jump.condition is None or not isinstance(target, int) or not is_plain_copy:
+                continue
+            copy = self.copy_of(jump.address)
+            near = buffer.encoder.relocate(replace(jump, target=buffer.end), copy)
+            if function and target in function and buffer.encoder.is_long_jump(near):
+                buffer.rewrite(copy, near)
+                buffer.append_jump(target, jump.address)
 
     def _write_emulated_call(self, buffer: CodeBuffer, site: PatchSite) -> None:
         """Write a site that ends in a call, as code that sets up the call's own return address and jumps to the callee.
@@ -264,8 +287,30 @@ class _TrampolineWriter:
         buffer.append(buffer.space.take(call_as_jump(self._elf, call, buffer.end)), call.address, pushed)
         buffer.append_call(call.end, call.address)
 
+    def _calls_own_pc_thunk(self, site: PatchSite) -> bool:
+        """Return whether a site ends in a call of a thunk, as its compiler left it, that reads the program counter."""
+        call = site.instructions[-1]
+        is_original = isinstance(call.target, int) and not self._program.is_added(call.target)
+        return is_original and not self._has_relocations and pc_thunk_register(self._program, call) is not None
+
+    def _write_inlined_thunk(self, buffer: CodeBuffer, site: PatchSite) -> None:
+        """Write a site that ends in a call for the program counter, as code that gets the same value with no call.
+
+        Emulating the call would make the processor mispredict its return, and those of all its callers.
+        """
+        encoder, call = buffer.encoder, site.instructions[-1]
+        assert isinstance(call.target, int)
+        load = self._program.instruction(site.isa, call.target)
+        assert load is not None
+        for instruction in site.instructions[:-1]:
+            self._write_instruction(buffer, instruction, 0)
+        self._write_payloads_before(buffer, call.address, 0)
+        buffer.append_return_address(call, 0)
+        buffer.append(load.code + encoder.hide_return_address(), call.address, encoder.isa.pointer_size)
+        buffer.append_jump(call.end, call.end)
+
     def _write_moved_call(self, buffer: CodeBuffer, site: PatchSite) -> None:
-        """Write a site that ends in a call as code that makes a real call, which a shadow stack allows."""
+        """Write a site that ends in a call as code that makes a real call, which returns to the trampoline."""
         call = site.instructions[-1]
         for instruction in site.instructions[:-1]:
             self._write_instruction(buffer, instruction, 0)

@@ -26,9 +26,9 @@ def tactics_for(insertion: Insertion, is_running: bool, is_thorough: bool) -> Se
     quick = least_disruptive_site if is_running and not insertion.group.is_function else first_site
     if not is_thorough:
         if insertion.payload.leaves:
-            from markpatch.patching.tactics.whole_paths import whole_path
+            from markpatch.patching.tactics.whole_paths import through_call, whole_function, whole_path
 
-            return [whole_path, quick]
+            return [through_call, quick] if insertion.payload.moves_call else [whole_function, whole_path, quick]
         return [quick]
     from markpatch.patching.tactics.lone_returns import fall_into_next_site
     from markpatch.patching.tactics.page_ends import jump_by_next_byte

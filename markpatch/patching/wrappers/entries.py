@@ -8,13 +8,16 @@ such instructions.
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from markpatch.analysis.calls import pc_thunk_register
+from markpatch.analysis.clobbers import Clobbers, CodeEntry, callee_of
 from markpatch.analysis.exits import UnknownExitsError, body_of
 from markpatch.analysis.jump_tables import table_targets
 from markpatch.analysis.listing import JUMPS, Role
 from markpatch.analysis.program import Function
 from markpatch.analysis.reachable import reachable
+from markpatch.analysis.stack_arguments import stack_argument_size
 from markpatch.arch import ISAS
-from markpatch.arch.code import WRAPPER_CODE
+from markpatch.arch.code import SCRATCH, WRAPPER_CODE
 from markpatch.arch.neutral import SP, Instruction, Trait, Transfer
 from markpatch.classes import NamedTuple
 from markpatch.model import Branch
@@ -76,6 +79,7 @@ class FunctionEntry:
             if not (onward := self._successors_if_staying(instruction)):
                 self._check_no_table_leads_to(instruction, jumps)
                 payload, point = _JumpToWrapper(self.landing_pad), PatchPoint(address, isa=self._isa.name)
+                payload.moves_call = self._starts_with_light_call(instruction)
                 insertion = Insertion(point._replace(skipped_by=loops), payload, group, subject)
                 self._points[address] = _EntryPoint(insertion, payload, paths[address])
                 continue
@@ -93,6 +97,29 @@ class FunctionEntry:
         if self._code_map.pins.is_entry_hook(instruction.address):
             return (instruction.end,)
         return tuple(dict.fromkeys(self._code_map.analysis.switches.get(instruction.address, ())))
+
+    def _starts_with_light_call(self, first: Instruction) -> bool:
+        """Return whether a jump would cover the start of a call, whose callee runs only this file's code.
+
+        Such a call is quick, so keeping its return address would cost much. Nor does it unwind, and so notice.
+        """
+        program, end, instruction = self._program, first.address + self._code.encoder.jump_size, first
+        while instruction.transfer is Transfer.NEXT and instruction.end < end:
+            instruction = program.instruction(first.isa, instruction.end) or first
+            if instruction is first:
+                return False
+        is_call = instruction.transfer is Transfer.CALL and isinstance(instruction.target, int)
+        if not is_call or not self._isa.pushes_return_address or pc_thunk_register(program, instruction):
+            return False
+        clobbers = Clobbers(self._code_map.analysis)
+        if instruction.address not in self._function or clobbers.leads_outside(instruction):
+            return False
+        if clobbers.is_harmless(instruction) or not clobbers.tree(callee_of(instruction)).is_whole:
+            return False
+        # If the callee is wrapped too, in these cases its thunk is chosen by the return address.
+        is_variadic = stack_argument_size(clobbers, callee_of(instruction), may_hand_on=False) is None
+        own_code = clobbers.instructions(CodeEntry(first.isa, self._function.entry))
+        return not is_variadic and not any(SCRATCH[first.isa].unusual_sizes(own_code).values())
 
     def _own_jumps(self) -> list[Instruction]:
         """Return the jumps in all parts of the function, and in the trampolines that it already has."""

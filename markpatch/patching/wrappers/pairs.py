@@ -6,6 +6,7 @@ import functools
 import itertools
 from typing import TYPE_CHECKING
 
+from markpatch.analysis.calls import pc_thunk_register
 from markpatch.analysis.clobbers import Clobbers, CodeEntry
 from markpatch.analysis.listing import Role
 from markpatch.analysis.program import Program
@@ -14,6 +15,7 @@ from markpatch.analysis.reachable import reachable
 from markpatch.analysis.register_flow import RegisterFlow
 from markpatch.analysis.reliance import Reliance
 from markpatch.analysis.stack_arguments import stack_argument_size
+from markpatch.arch import ISAS
 from markpatch.arch.code import SCRATCH, WRAPPER_CODE
 from markpatch.arch.neutral import Transfer
 from markpatch.arch.scratch import Registers
@@ -26,6 +28,8 @@ from markpatch.patching.wrappers.targets import WrappedFunction, refusal
 
 if TYPE_CHECKING:
     from markpatch.patching.wrappers.prototypes import Prototype
+
+_MOST_DISPLACED = 9  # bytes from a function's start in which a call can begin under the jump, after a landing pad
 
 
 class WrapperPair:
@@ -54,12 +58,18 @@ class WrapperPair:
     def _fix_clobbers(self) -> Clobbers:
         """The analysis of the FIX. The original overwrites nothing that its callers do not expect it to.
 
-        But what it leaves through a tail call may have a wrapper too, which then does not see those callers.
+        But a callee may have a wrapper too, which knows those callers by the return address. A tail call of the
+        original no longer has that address, and nor may a call among its displaced instructions.
         """
-        branches = self.clobbers.instructions(self.original, Role.JUMP_OUT)
-        targets = (branch.target for branch in branches if branch.transfer is Transfer.JUMP)
-        has_tail_call = any(target not in self.function for target in targets if isinstance(target, int))
-        return Clobbers(self._fix_analysis, () if has_tail_call else [REAL_PREFIX + self.name])
+        branches = list(self.clobbers.instructions(self.original, Role.JUMP_OUT | Role.CALL))
+        jumps = (each.target for each in branches if each.transfer is Transfer.JUMP and isinstance(each.target, int))
+        calls = (each for each in branches if each.transfer is Transfer.CALL)
+        displaced = (each for each in calls if 0 <= each.address - self.function.entry < _MOST_DISPLACED)
+        is_hidden = any(target not in self.function for target in jumps) or any(
+            ISAS[call.isa].pushes_return_address and not pc_thunk_register(self.clobbers.program, call)
+            for call in displaced
+        )
+        return Clobbers(self._fix_analysis, () if is_hidden else [REAL_PREFIX + self.name])
 
     @functools.cached_property
     def touched_by_wrapper(self) -> Registers:

@@ -108,7 +108,9 @@ def _kept_results(pair: WrapperPair, needs: Sequence[_CallerNeeds]) -> Registers
     if pair.clobbers.tree(pair.original).is_whole:
         doubtful &= pair.scratch.arguments & _possible_results(pair, needs)
     if doubtful and pair.prototype:
-        return doubtful
+        raise pair.refusal(
+            f"it leaves {min(doubtful)} alone, and it is not known whether a result of its type is returned there"
+        )
     if doubtful:
         raise pair.refusal(
             f"it leaves {min(doubtful)} alone, and without debug information it is not known whether its callers "

@@ -63,7 +63,7 @@ def find_wrapped(code_map: CodeMap, name: str, defines: Mapping[str, str | int])
     if symbol.type not in (STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE) or not elf.is_code(address):
         raise refusal(elf, name, "it is not a function")
     if symbol.type == STT_GNU_IFUNC:
-        _refuse_indirect(Spot(elf, address), name)
+        check_direct(Spot(elf, address), name)
     isa = elf.architecture.isa_of_pointer(symbol.value).name if symbol.type == STT_FUNC else None
     return WrappedFunction(name, elf, _function_at(code_map, name, address, isa))
 
@@ -71,15 +71,6 @@ def find_wrapped(code_map: CodeMap, name: str, defines: Mapping[str, str | int])
 def imports_of(elf: ElfFile, name: str) -> list[Symbol]:
     """Return the dynamic symbols by which a file imports a name: one for each version."""
     return [symbol for symbol in elf.dynamic_symbols.named(name) if not symbol.is_defined]
-
-
-def _refuse_indirect(spot: Spot, name: str) -> None:
-    try:
-        check_direct(spot, name)
-    except RefusedError as error:
-        examples = str(error).partition("the implementations")[2].partition(", or give")[0]
-        why = "it is an indirect function (IFUNC), whose code only chooses an implementation at start-up"
-        raise refusal(spot.elf, name, f"{why}; wrap the implementations{examples}, or a file that imports it") from None
 
 
 def _choices(elf: ElfFile, name: str, defined: Sequence[Symbol], imported: Sequence[Symbol]) -> str:

@@ -192,6 +192,29 @@ def test_a_result_that_the_original_leaves_alone_needs_a_prototype(tmp_path):
     assert output_of(fixed(with_types, fix_object(tmp_path, DOUBLING, "-g0"))) == "7\n"
 
 
+UNUSUAL = r"""
+#include <stdio.h>
+#define SMALL __attribute__((noinline, noclone))
+volatile int source = 3;
+SMALL TYPE square(TYPE x) { return x * x; }
+SMALL double keeps(double d, long a, long b, long c) { return (double)square(source) * d + a * b + c + d; }
+int main(void) { return printf("%g\n", keeps(source, source, source, source)) < 0; }
+"""
+UNUSUAL_FIX = """
+#include "scribble.h"
+TYPE __real_square(TYPE);
+TYPE __wrap_square(TYPE x) { scribble(); return __real_square(x + 1) + 1; }
+"""
+
+
+@pytest.mark.parametrize("kind", ["long double", "__int128"])
+@pytest.mark.parametrize("isa", ["x86_64", "aarch64"])
+def test_a_result_of_an_unusual_type(isa, kind, tmp_path):
+    program = build_text(tmp_path, UNUSUAL, "-O2", f"-DTYPE={kind}", isa=isa)
+    fix = fix_object(tmp_path, UNUSUAL_FIX, f"-DTYPE={kind}", isa=isa)
+    assert output_of(fixed(program, fix), isa=isa) == "66\n"
+
+
 PRIVATE = r"""
 #include <stdio.h>
 volatile int source = 3;

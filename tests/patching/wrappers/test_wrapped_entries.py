@@ -22,6 +22,7 @@ KEEP int calls_first(int x) { return zero() + 7; }
 KEEP int depth(int n) { return n ? 1 + (depth(n - 1) ^ zero()) : 0; }
 KEEP int skip_spaces(const volatile char *text) { while (*text++ == ' ') {} return *text; }
 static KEEP int local(int x) { return x + 3; }
+KEEP int branches(const int *p, int x) { return !p ? -1 : x > 5 ? p[x] / x : *p; }
 int (*volatile pointer)(int) = twice;
 int entered;
 
@@ -38,6 +39,8 @@ int main(void)
     SHOW(depth(3));
     SHOW(skip_spaces("    ab"));
     SHOW(local(1));
+    static const int numbers[] = {10, [6] = 12};
+    SHOW(branches(0, 0) + branches(numbers, 1) + branches(numbers, 6));
     return 0;
 }
 """
@@ -52,11 +55,12 @@ WRAP(calls_first, 100, (int x), (x))
 WRAP(depth, 0, (int n), (n))
 WRAP(skip_spaces, 0, (const volatile char *text), (text))
 WRAP(local, 100, (int x), (x))
+WRAP(branches, 100, (const int *p, int x), (p, x))
 void __real_empty(void);
 void (*volatile original)(void) = __real_empty;
 void __wrap_empty(void) { entered++; original(); }
 """
-COUNTED = "0/1 0/1 102/1 104/1 106/1 107/2 3/7 98/1 104/1 "
+COUNTED = "0/1 0/1 102/1 104/1 106/1 107/2 3/7 98/1 104/1 311/3 "
 
 
 @pytest.mark.parametrize("level", ["-O2", "-Os", "-O0"])
@@ -76,7 +80,7 @@ def test_a_wrapper_in_the_other_mode(isa, other, tmp_path):
 def test_define_serves_a_stripped_program(isa, tmp_path):
     program = build_text(tmp_path, CALLS, "-O0" if isa == "thumb" else "-O2", "-Wno-unused-parameter", isa=isa)
     elf, _ = open_linked(str(program))
-    names = "zero", "empty", "twice", "calls_first", "depth", "skip_spaces", "local", "entered"
+    names = "zero", "empty", "twice", "calls_first", "depth", "skip_spaces", "local", "branches", "entered"
     defines = {name: elf.symbols.named(name)[0].value for name in names}
     check(binutil("strip", isa), program)
     assert output_of(fixed(program, fix_object(tmp_path, COUNTING, isa=isa), defines=defines), isa=isa) == COUNTED
@@ -180,3 +184,19 @@ def test_code_that_is_inserted_at_the_entry_runs_in_the_original_and_in_its_loop
     patches = [markpatch.Insert("counts", "add dword ptr [rip + entered], 10")]
     output = fixed(build_text(tmp_path, LOOPS), fix_object(tmp_path, COUNTS), patches=patches)
     assert output_of(output) == "5/41\n"
+
+
+def test_a_short_function_takes_one_jump_more_than_with_the_linkers_wrap(tmp_path):
+    program = build_text(tmp_path, CALLS, "-O2", "-Wno-unused-parameter")
+    elf, _ = open_linked(str(fixed(program, fix_object(tmp_path, COUNTING))))
+
+    def code_of(name):
+        (symbol,) = elf.symbols.named(name)
+        return disassemble("x86-64", elf.read(symbol.value, max(symbol.size, 5)), symbol.value)
+
+    for name in ("zero", "twice", "branches"):
+        assert str(code_of(name)[0]) == f"jmp {elf.symbols.named(f'__wrap_{name}')[0].value:#x}"
+        _, *original = code_of(f"markpatch_moved_{name}")
+        assert any(line.operands == hex(original[0].address) for line in code_of(f"__wrap_{name}"))
+        targets = {int(line.operands, 16) for line in original if line.mnemonic.startswith("j")}
+        assert targets <= {line.address for line in original}

@@ -40,7 +40,7 @@ def returning_nine(*names):
             "2 functions or versions.*--define helper=PLACE: program.c:helper, other.c:helper",
         ),
         (returning_nine("counter"), {}, "cannot wrap 'counter': it is not a function"),
-        (returning_nine("chosen"), {}, "cannot wrap 'chosen': it is an indirect function"),
+        (returning_nine("chosen"), {}, "'chosen' is an indirect function"),
         (returning_nine("f"), {"f": "chosen"}, "is an indirect function"),
         (returning_nine("f"), {"f": "parse_line+6"}, "is not a function's start; it is in"),
         (returning_nine("f"), {"f": "printf"}, "'printf' is an import; name the wrapper __wrap_printf"),
