@@ -183,8 +183,7 @@ static void record_probe(struct trace_session *session, const char *name, struct
 }
 
 /* Reads and records the hit of a function or of a source line. */
-static __attribute__((noinline)) void record_function(struct trace_session *session, const char *name,
-                                                      const struct hit *hit)
+static ALWAYS_INLINE void record_function(struct trace_session *session, const char *name, const struct hit *hit)
 {
     uint64_t values[hit->site->count + 1];
     uint32_t unknown = 0;
