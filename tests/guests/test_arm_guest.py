@@ -11,8 +11,11 @@ from support.kernels import (
     install_package_in_guest,
     run_scenes,
 )
+from support.patched_calls import EARLY_RETURN
 from support.tools import ARM_ISAS, FIXTURES
 from support.values import build_with_generated_values
+
+import markpatch
 
 pytestmark = pytest.mark.kernels
 
@@ -20,17 +23,17 @@ pytestmark = pytest.mark.kernels
 KERNEL = KERNELS[1]._replace(machine="qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on")
 SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls remote_calls
     killing_the_tool under_yama installing_a_filter dropping_privileges limiting_memory finishing_a_write
-    comparing_counts comparing_values patching_live unwinding_live_patches"""
+    comparing_counts comparing_values patching_live unwinding_live_patches tracing_patches"""
 # Arm and Thumb programs use the same C library and system calls, so most scenes run in only one of the two modes.
 SCENES_BY_ISA = {
     "aarch64": f"{SCENES} querying_sqlite",
     "arm": """switching tracing unwinding static_unwinding remote_calls dropping_privileges limiting_memory
-        comparing_values unwinding_live_patches""",
+        comparing_values unwinding_live_patches tracing_patches""",
     "thumb": """switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool
-        installing_a_filter finishing_a_write comparing_counts comparing_values patching_live""",
+        installing_a_filter finishing_a_write comparing_counts comparing_values patching_live tracing_patches""",
 }
 PROGRAMS = f"""libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
-    stress-slot sandbox dropper limiter writer static-unwinding generated
+    stress-slot sandbox dropper limiter writer static-unwinding generated patched patched_fix.o
     {LIVE_PROGRAMS}"""
 
 
@@ -45,6 +48,9 @@ def guest(tmp_path_factory):
     for isa in ARM_ISAS:
         build_guest_programs(directory, package, isa, PROGRAMS.split())
         build_with_generated_values(directory / "tree" / isa, seed=0, isa=isa)
+        folder = directory / "tree" / isa
+        patches, fixes = [markpatch.Insert("guarded", EARLY_RETURN[isa])], [folder / "patched_fix.o"]
+        markpatch.patch(folder / "patched", patches, fixes=fixes, output=folder / "patched.fixed")
     return directory
 
 

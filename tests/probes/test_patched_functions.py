@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 from support.fixes import fix_object, fixed
+from support.patched_calls import EARLY_RETURN, PLAIN, WRAPPED, WRAPPED_CALLS, WRAPPED_NAMES, calls_in
 from support.processes import Target, native
 from support.service import patches_in
 from support.tools import FIXTURES, build, check, with_sdt
@@ -13,19 +14,6 @@ import markpatch
 from markpatch import Bytes, Call, Insert, RefusedError, Replace
 
 SOURCE, FIX = FIXTURES / "tracing/patched.c", FIXTURES / "tracing/patched_fix.c"
-PLAIN = "1 67 9 -7 21 27 52 4 4 4 42 8 30 -1 1 11"
-WRAPPED = "-1 1167 21 -50 28 28 66 144 14 4 642 108 63 -7 1 11"
-# Each call as its caller sees it: the function, its first argument if that is a number, and its result.
-WRAPPED_CALLS = [
-    *[("never", 1, -1), ("once", 2, 1167), ("twice", 3, 21), ("jumped", -1, -50), ("jumped", 3, 28), ("jumped", 7, 28)],
-    *[("parsed", None, 66), ("chosen", 4, 144), ("half", 9.0, 14.75), ("counted_down", None, 4)],
-    *[("kept", 5, 105), ("kept", 8, 108), ("twice", 10, 63), ("forwarded", 9, 63), ("synced", None, -7)],
-]
-WRAPPED_NAMES = list(dict.fromkeys(name for name, _, _ in WRAPPED_CALLS))
-EARLY_RETURN = {
-    "x86_64": "test edi, edi; jnz 1f; mov eax, 77; ret; 1:",
-    "i386": "cmp dword ptr [esp + 4], 0; jnz 1f; mov eax, 77; ret; 1:",
-}
 HOMES = "file", "process", "below"
 
 
@@ -55,21 +43,6 @@ def traced_round(target, *functions, patterns=(), **options):
     with markpatch.trace(*patterns, functions=functions, pid=target.pid, **options) as trace:
         answer = target.ask()[0]
         return answer, finish(trace)
-
-
-def calls_in(events):
-    """Return each call in order of return, and require that entries and returns pair up."""
-    calls, open_calls = [], []
-    for event in events:
-        name, _, kind = event.marker.rpartition(":")
-        if kind == "entry":
-            open_calls.append((name, event.call, event.fields.get("n", event.fields.get("x"))))
-        else:
-            opened, frame, argument = open_calls.pop()
-            assert (opened, frame) == (name, event.call)
-            calls.append((name, argument, event.fields.get("ret")))
-    assert not open_calls
-    return calls
 
 
 def line_with(comment):

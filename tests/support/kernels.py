@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import markpatch
-from support import generated_traces, generated_values
+from support import generated_traces, generated_values, patched_calls
 from support.generated_programs import generate
 from support.tools import FIXTURES, ROOT, TRIPLES, build, capture, check, lacking, need, with_sdt
 from support.wheels import release_wheel
@@ -193,6 +193,8 @@ def build_guest_programs(directory, package, isa, names):
         "nested.o": [live / "adding.c", "-DNESTED", *fix],
         "counting_calls.o": [live / "counting_calls.c", *fix],
         "cleaning.o": [live / "cleaning.cpp", *fix],
+        "patched": [FIXTURES / "tracing/patched.c", "-g"],
+        "patched_fix.o": [FIXTURES / "tracing/patched_fix.c", "-g", "-fPIC", "-c"],
         "rewriting": [FIXTURES / "runtime/rewriting.c"],
         "stress-nop": [FIXTURES / "runtime/stress.c", *beside, "-lmarkpatch"],
         "stress-slot": [FIXTURES / "runtime/stress.c", "-DMARK_SLOTS", *beside, "-lmarkpatch"],
@@ -216,7 +218,7 @@ def run_scenes(kernel, directory, scenes, processors=1):
     guest = kernel._replace(processors=processors, megabytes=1024)
     if processors == 1:
         guest = guest._replace(machine=f"{guest.machine} {_COUNTED_TIME}")
-    helpers = generated_traces, generated_values
+    helpers = generated_traces, generated_values, patched_calls
     output = guest.boot(directory, script, GUEST_SOURCES / "scenes.py", *(it.__file__ for it in helpers)).output
     print(*output, sep="\n")
     passed = [tuple(line.split()[1:3]) for line in output if line.startswith("passed ")]
