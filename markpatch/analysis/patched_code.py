@@ -113,6 +113,15 @@ class PatchedProgram(Program):
                 return function.entry, 0
         return original, pushed
 
+    def is_displaced_call(self, jump: Instruction) -> bool:
+        """Return whether a jump is what a trampoline has made of a call."""
+        moved = self.view.trampoline_at(jump.address)
+        if moved is None or any(jump.address in span for span in moved.user_code):
+            return False
+        address = moved.stand_ins[jump.address][0]
+        original = self.original.program.instruction(jump.isa, address) if address in moved.copies else None
+        return original is not None and original.transfer is Transfer.CALL
+
     def leaves(self, instruction: Instruction, function: Function) -> bool:
         """Return whether an instruction that a user has written may leave a function."""
         target = instruction.target

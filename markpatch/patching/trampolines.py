@@ -188,7 +188,9 @@ class _TrampolineWriter:
             buffer.see_through(self._stand_in)
         buffer.finish()
         subject = self._own_subject(site) or self._donor_subjects.get(start, _REDIRECTED)
-        entry = leaving.destination if leaving and leaving.destination is not None else buffer.start
+        # A trace has no room in a mark, so that always leads through its trampoline.
+        destination = leaving.destination if leaving and site.falls_into is None else None
+        entry = buffer.start if destination is None else destination
         self.written[start] = Trampoline(subject, isa, buffer.start, buffer.end - buffer.start, entry, buffer.rows)
         if self._leaves_room:
             buffer.leave_room()

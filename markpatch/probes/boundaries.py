@@ -83,6 +83,9 @@ class BoundaryFinder:
     def _body_of(self, function: Function) -> Body:
         return body_of(self._analysis, function)
 
+    def _jumps_to(self, body: Body, address: int) -> list[Instruction]:
+        return body.jumps_to(address)
+
     def entries_after_prologue(self, function: Function, end: int) -> list[BoundaryPoint] | None:
         """Return entries at the end of a prologue, or None unless every call comes there. Raises UnpatchableError."""
         body, prologue = self._body_of(function), range(function.entry, end)
@@ -149,7 +152,7 @@ class BoundaryFinder:
             instruction = body.instruction_at(address)
             if instruction is None:
                 raise UnpatchableError("it has no instruction that can be moved")
-            jumps = body.jumps_to(address)
+            jumps = self._jumps_to(body, address)
             loops = tuple(jump.address for jump in jumps if jump.address not in starts and jump.address not in prologue)
             if not (onward := self._successors_if_fixed(instruction)):
                 at, pushed = (address, 0) if loops or prologue else self._past_short_prologue(instruction, body)

@@ -15,7 +15,7 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch.code import STUBS
 from markpatch.arch.neutral import Instruction
 from markpatch.classes import replace
-from markpatch.elf.patch_layout import WrapperRoute
+from markpatch.elf.patch_layout import MovedSite, WrapperRoute
 from markpatch.elf.patched_view import PatchedView
 from markpatch.model import Marker
 from markpatch.probes.boundaries import Boundaries, BoundaryFinder, BoundaryPoint
@@ -67,17 +67,24 @@ class _PatchedBoundaries(BoundaryFinder):
         return Boundaries(function, entries, list(map(self._past_wrapped_import, found.exits)))
 
     def _in_trampoline_if_better(self, function: Function, entry: BoundaryPoint) -> BoundaryPoint:
-        """Move an entry past a patch's jump that is too short for ours, or that the return before it runs through."""
+        """Move an entry into the trampoline of a patch site that is too short for a jump, or that is fallen into.
+
+        A site may skip its trampoline on the way to a wrapper, but not if it has to do with a stack mark.
+        """
         sites = self._view.moved_sites
         moved = next((each for each in sites if each.site.start == entry.address), None)
         if moved is None or entry.boundary.loops:
             return entry
-        is_fallen_into = any(len(it.site) == 1 and function.entry == it.site.stop and it.relay is None for it in sites)
-        if moved.relay is None and not is_fallen_into:
+        has_mark = _is_mark(moved) or any(_is_mark(each) and each.site.stop == function.entry for each in sites)
+        if not has_mark and (moved.relay is None or self._view.route_from(function.entry)):
             return entry
         listing = self._patched.listing(function.isa, moved.code.start, moved.code.stop)
         loops = tuple(jump.address for jump in listing.jumps_to(moved.code.start))
         return BoundaryPoint(moved.code.start, entry.boundary._replace(loops=loops), entry.pushed, entry.address)
+
+    def _jumps_to(self, body: Body, address: int) -> list[Instruction]:
+        """A displaced call ends in a jump too, but a function's call of itself is no loop."""
+        return [jump for jump in body.jumps_to(address) if not self._patched.is_displaced_call(jump)]
 
     def _is_whole_function(self, function: Function) -> bool:
         """Return whether some added code is entered by calls, and has returns of its own."""
@@ -99,12 +106,13 @@ class _PatchedBoundaries(BoundaryFinder):
     def _of_wrapped(self, function: Function, route: WrapperRoute) -> Boundaries:
         """Return the boundaries of a wrapped function, which leaves at the instruction at which it is entered."""
         listings = self._patched.listings(function)
-        entries = self._entry_points(function, Body(listings, [], function.ranges))
+        points = self._entry_points(function, Body(listings, [], function.ranges))
+        entries = [self._in_trampoline_if_better(function, point) for point in points]
         if obstacle := self._locator.obstacle_in(function.isa, listings):
             raise UnpatchableError(f"at {function.entry:#x}, {obstacle}")
         first, *others = map(self._view.code_address, route.destinations)
         jump = FunctionBoundary(jumps_from=function.entry, jumps_to=first, is_to_wrapper=True, or_to=tuple(others))
-        return Boundaries(function, entries, [BoundaryPoint(it.address, jump, it.pushed) for it in entries])
+        return Boundaries(function, entries, [replace(entry, boundary=jump) for entry in entries])
 
     def _body_of(self, function: Function) -> Body:
         if wrapped := self._wrapped_behind(function):
@@ -188,3 +196,8 @@ def _has_result(key: ProbeKey, point: ProbePoint) -> bool:
     """Return whether a point is a tail target's own return, on a machine that passes floats in registers."""
     is_return = key.kind is ProbeKind.TAIL_TARGET_RETURN and point.boundary and point.boundary.jumps_from is None
     return bool(is_return and STUBS[point.isa].convention.floats)
+
+
+def _is_mark(moved: MovedSite) -> bool:
+    """Return whether a site is a lone return that runs on into the next site (patching/tactics/lone_returns.py)."""
+    return len(moved.site) == 1 and moved.relay is None

@@ -7,7 +7,7 @@ from support.fixes import fix_object, fixed
 from support.patched_calls import EARLY_RETURN, PLAIN, WRAPPED, WRAPPED_CALLS, WRAPPED_NAMES, calls_in
 from support.processes import Target, native
 from support.service import patches_in
-from support.tools import FIXTURES, build, check, with_sdt
+from support.tools import FIXTURES, build, build_text, check, with_sdt
 from support.tracing import code_of, finish
 
 import markpatch
@@ -76,6 +76,7 @@ def test_every_function_is_traced_and_no_call_twice(tmp_path, home):
         assert {call[0] for call in calls} - {*WRAPPED_NAMES} == {
             "leaf",
             "keeping",
+            "nested",
             "guarded",
             "raised",
             "__wrap_fsync",
@@ -145,12 +146,12 @@ def test_a_patch_that_returns_early_and_one_at_the_return(tmp_path, home, isa):
 @pytest.mark.parametrize("home", ["below", "file"])
 def test_a_patch_at_any_instruction(tmp_path, home):
     program = program_in(tmp_path)
-    functions = "jumped", "counted_down", "guarded"
+    functions = "jumped", "counted_down", "nested", "guarded"
     for remainder in range(3):
         places = [address for name in functions for address in addresses_in(program, name)[remainder::3]]
         with running_patched(home, program, [Insert(address, "nop") for address in places]) as target:
             answer, events = traced_round(target, *functions, args=True)
-        assert answer == PLAIN and [call[2] for call in calls_in(events)] == [-7, 21, 27, 4, 1, 11]
+        assert answer == PLAIN and [call[2] for call in calls_in(events)] == [-7, 21, 27, 4, 1, 2, 5, 1, 11]
 
 
 @pytest.mark.parametrize(
@@ -165,6 +166,20 @@ def test_code_that_is_written_over_a_function(tmp_path, patch):
             markpatch.revert("fix", pid=target.pid)
             assert target.ask()[0] == PLAIN
             markpatch.patch(None, [patch], name="fix", pid=target.pid)
+
+
+@pytest.mark.parametrize("fix", [None, "void __real_first(void); void __wrap_first(void) { __real_first(); }"])
+def test_functions_of_one_byte_without_padding(tmp_path, fix):
+    text = """
+        __attribute__((noipa)) void first(void) {}
+        __attribute__((noipa)) void second(void) {}
+        __attribute__((noipa)) int third(int n) { return n * n + 12345; }
+        int main(void) { first(); second(); return third(0) != 12345; }"""
+    program = build_text(tmp_path, text, "-Os", "-g", "-fno-toplevel-reorder", "-fcf-protection=none")
+    patches, fixes = [Insert("second", "nop")], [fix_object(tmp_path, fix)] if fix else []
+    markpatch.patch(program, patches + [Insert("first", "nop")] * (not fix), fixes=fixes, output=tmp_path / "fixed")
+    with markpatch.trace(functions=["first", "second", "third"], command=[tmp_path / "fixed"]) as trace:
+        assert [call[0] for call in calls_in(trace)] == ["first", "second", "third"]
 
 
 def test_traces_patches_and_reverts_follow_each_other(tmp_path):

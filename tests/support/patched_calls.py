@@ -1,7 +1,7 @@
 """What fixtures/tracing/patched.c does, plain and with patched_fix.c. The guests import this too."""
 
-PLAIN = "1 67 9 -7 21 27 52 4 4 4 42 8 30 -1 1 11"
-WRAPPED = "-1 1167 21 -50 28 28 66 144 14 4 642 108 63 -7 1 11"
+PLAIN = "1 67 9 -7 21 27 52 4 4 4 42 8 30 -1 5 1 11"
+WRAPPED = "-1 1167 21 -50 28 28 66 144 14 4 642 108 63 -7 5 1 11"
 # Each call as its caller sees it: the function, its first argument if that is a number, and its result.
 WRAPPED_CALLS = [
     *[("never", 1, -1), ("once", 2, 1167), ("twice", 3, 21), ("jumped", -1, -50), ("jumped", 3, 28), ("jumped", 7, 28)],
