@@ -40,9 +40,12 @@ enum { SPAN_SLOTS = TRACE_HELD_SLOTS, SPAN_CHAINS = 1 };
 enum { AT_SP, AT_FP, AT_LINK, AT_RETURN, FOLLOWED };
 
 /* Where one of the caller's registers is: unchanged, lost, or at an offset from the CFA, the stack pointer or the frame
- * pointer. */
+ * pointer. In a trampoline it can also be computed: it is the stack pointer, the program counter or the address for
+ * which the row was found, plus the offset. */
 struct place {
-    enum { PLACE_SAME, PLACE_LOST, PLACE_BY_FRAME, PLACE_BY_SP, PLACE_BY_FP } base;
+    enum {
+        PLACE_SAME, PLACE_LOST, PLACE_BY_FRAME, PLACE_BY_SP, PLACE_BY_FP, PLACE_IS_SP, PLACE_IS_PC, PLACE_IS_ROW
+    } base;
     int32_t offset;
 };
 

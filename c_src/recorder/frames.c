@@ -10,7 +10,8 @@ enum {
     REMEMBER, RECALL, FRAME, FRAME_REGISTER, FRAME_OFFSET, FRAME_EXPRESSION, EXPRESSION, OFFSET_SIGNED, FRAME_SIGNED,
     FRAME_OFFSET_SIGNED, VALUE_EXPRESSION = 0x16, SIGN_RETURN_ADDRESS = 0x2d, ARGUMENTS_SIZE,
 };
-enum { DEREFERENCE = 0x06, FIRST_BASE_REGISTER = 0x70 }; /* in an expression */
+/* The operations of an expression. */
+enum { ADDRESS = 0x03, DEREFERENCE = 0x06, CONSTANT_4 = 0x0d, CONSTANT = 0x11, PLUS = 0x22, FIRST_BASE_REGISTER = 0x70 };
 
 /* A position in unwind tables, which may be damaged or unmapped. */
 struct cursor {
@@ -38,7 +39,7 @@ struct entry {
 struct machine {
     struct cursor *cursor;
     const struct common *common;
-    uintptr_t pc;
+    uintptr_t pc, wanted; /* the address of the row so far, and that for which one is sought */
     struct unwind_row row, first, remembered[MOST_REMEMBERED];
     unsigned depth;
 };
@@ -178,6 +179,35 @@ static struct place expression(struct cursor *cursor, bool *is_indirect)
     return place;
 }
 
+/* Reads an expression that computes a value, as the rules of markpatch's own trampolines do (markpatch/arch/cfi.py).
+ * It is the stack pointer, the program counter or an address, plus constants. For any other the place is lost. */
+static struct place computed(const struct machine *machine, struct cursor cursor)
+{
+    uint32_t size = variable(&cursor, false);
+    uintptr_t end = cursor.at + size, sum;
+    uint32_t code = fixed(&cursor, 1), column = code - FIRST_BASE_REGISTER;
+    struct place place = {PLACE_LOST, 0};
+
+    if (code == ADDRESS) {
+        place.base = PLACE_IS_ROW;
+        sum = pointer(&cursor, 0) - machine->wanted;
+    } else {
+        if (column == MACHINE_SP_COLUMN || column == machine->common->return_column)
+            place.base = column == MACHINE_SP_COLUMN ? PLACE_IS_SP : PLACE_IS_PC;
+        sum = (uintptr_t)(int32_t)variable(&cursor, true);
+    }
+    if (cursor.at < end) {
+        code = fixed(&cursor, 1);
+        sum += (uintptr_t)(int32_t)(code == CONSTANT_4 ? fixed(&cursor, 4) : variable(&cursor, true));
+        if ((code != CONSTANT_4 && code != CONSTANT) || fixed(&cursor, 1) != PLUS)
+            place.base = PLACE_LOST;
+    }
+    place.offset = (int32_t)sum;
+    if (cursor.at != end || (uintptr_t)place.offset != sum || cursor.memory.has_failed)
+        place.base = PLACE_LOST;
+    return place;
+}
+
 /* Returns a register's place in a row, or null for a register that is not followed. */
 static struct place *place_of(const struct machine *machine, struct unwind_row *row, uint32_t column)
 {
@@ -195,6 +225,7 @@ static bool place_register(struct machine *machine, unsigned code, uint32_t colu
 {
     struct cursor *cursor = machine->cursor;
     struct place *place = place_of(machine, &machine->row, column), found = {PLACE_LOST, 0};
+    struct cursor operands = *cursor;
     bool is_indirect = false;
 
     if (code == OFFSET_EXTENDED || code == OFFSET_SIGNED)
@@ -212,7 +243,7 @@ static bool place_register(struct machine *machine, unsigned code, uint32_t colu
     else if (code != UNDEFINED)
         return false;
     if (is_indirect != (code == VALUE_EXPRESSION))
-        found.base = PLACE_LOST;
+        found = is_indirect ? (struct place){PLACE_LOST, 0} : computed(machine, operands);
     if (place)
         *place = found;
     return true;
@@ -284,6 +315,7 @@ bool markpatch_trace_find_row(const struct trace_module *module, uintptr_t pc, s
     machine.cursor = &cursor;
     machine.common = &entry.common;
     machine.pc = entry.start;
+    machine.wanted = pc;
     machine.row.frame.base = PLACE_LOST;
     machine.row.is_signal = entry.common.is_signal;
     machine.row.returns_by_link = entry.common.return_column == MACHINE_LINK_COLUMN;

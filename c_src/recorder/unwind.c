@@ -47,6 +47,10 @@ static bool step_out(struct careful *stack, const struct unwind_row *row, struct
 
         if (place.base == PLACE_LOST)
             values[index] = 0;
+        else if (place.base == PLACE_IS_SP)
+            values[index] = at->sp + (uintptr_t)place.offset;
+        else if (place.base == PLACE_IS_PC || place.base == PLACE_IS_ROW)
+            values[index] = at->pc - (place.base == PLACE_IS_ROW && at->is_caller) + (uintptr_t)place.offset;
         else if (place.base != PLACE_SAME)
             values[index] = (uintptr_t)markpatch_trace_peek(stack, address_of(place, at, frame), sizeof frame);
     }

@@ -235,7 +235,9 @@ def test_calls_at_the_entry_and_at_the_return(tmp_path, home):
     fix = fix_object(tmp_path, "int leaf(int); volatile int noted; void note(int n) { noted = leaf(n); }")
     patches = [Call("guarded", "note(70)"), Call(*addresses_in(program, "guarded", "ret"), "note(80)")]
     with running_patched(home, program, patches, [fix]) as target:
-        answer, events = traced_round(target, "guarded", "note", args=True)
+        answer, events = traced_round(target, "guarded", "note", args=True, stack=True)
+    stacks = [[frame.function for frame in event.stack] for event in events if event.marker == "note:entry"]
+    assert [stack[stack.index("guarded") + 1] for stack in stacks] == ["main"] * 4
     once = [("note", None, 70), ("note", None, 80)]
     assert answer == PLAIN and calls_in(events) == [*once, ("guarded", 0, 1), *once, ("guarded", 5, 11)]
 
