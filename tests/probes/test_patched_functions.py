@@ -252,3 +252,20 @@ def test_list_refuses_no_function_of_a_patched_file(tmp_path, isa):
     }
     assert {"raised", "__wrap_fsync"} == after.keys() - before.keys()
     assert {name for name, refusal in after.items() if refusal} <= {name for name in before if before[name]}
+
+
+@pytest.mark.parametrize("home", ["below", "file"])
+def test_the_programs_own_unwinder_starts_from_a_probe_in_a_patch(tmp_path, home):
+    source, flags = (
+        FIXTURES / "unwinding/interrupted.cpp",
+        ("-O2", "-pthread", "-fnon-call-exceptions", "-DSAMPLES=300"),
+    )
+    program = build(tmp_path / "interrupted", source, *flags, *with_sdt(tmp_path))
+    text = "long __real_probed_leaf(long); long __wrap_probed_leaf(long n) { return __real_probed_leaf(n) + 1; }"
+    patches = [Insert(address, "nop") for address in addresses_in(program, "probed_outer", "ret")]
+    with (
+        running_patched(home, program, patches, [fix_object(tmp_path, text)]) as target,
+        markpatch.trace(functions=["probed_*"], pid=target.pid, where="duration > 10s"),
+    ):
+        print("walking", file=target.process.stdin, flush=True)
+        assert target.process.stdout.readline() == "walked, 0 lost\n"
