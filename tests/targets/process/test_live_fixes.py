@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+import sys
 
 import pytest
 from support.fixes import fix_object
@@ -208,11 +209,20 @@ def test_a_wrapper_goes_in_and_out_under_eight_busy_threads(service, tmp_path, m
         service.patch(fixes=[fix_object(tmp_path, COUNTING, name="other")])
     service("busy")
     before = len(mappings_of(service.pid))
-    for _ in range(rounds):
-        service.patch(fixes=[fix])
-        assert service("outer") == 1005
-        service.revert("fix")
-        assert service("outer") == 5
+    # The script talks to the service. Its helpers are forked far more quickly than those of a process as large as this.
+    script = f"""
+import markpatch
+from markpatch.targets.process.live_patches import switching
+switching.WAIT = {switching.WAIT}
+for _ in range({rounds}):
+    markpatch.patch(None, fixes=["{fix}"], pid={service.pid})
+    assert input("outer\\n") == "1005"
+    markpatch.revert("fix", pid={service.pid})
+    assert input("outer\\n") == "5"
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], stdin=service.process.stdout, stdout=service.process.stdin, check=True
+    )
     eventually(lambda: service("count", OLD))
     service.patch(fixes=[fix])
     eventually(lambda: service("count", NEW))

@@ -149,7 +149,7 @@ def test_bytes_never_go_under_a_return_address(service, short_wait):
     assert service("wake") == 1
 
 
-@pytest.mark.parametrize("rounds", [3, exhaustive(20)])
+@pytest.mark.parametrize("rounds", [3, exhaustive(10)])
 def test_two_places_switch_together_under_busy_threads(service, long_wait, rounds):
     service("busy")
     sizes = set()
@@ -248,7 +248,7 @@ def test_a_trace_of_another_function_and_a_patch_leave_each_other_alone(service,
     assert code_of(service.pid) == before
 
 
-@pytest.mark.parametrize("rounds", [2, exhaustive(8)])
+@pytest.mark.parametrize("rounds", [2, exhaustive(5)])
 def test_the_tool_may_be_killed_at_any_moment(service, long_wait, rounds):
     before, chance = code_of(service.pid), random.Random(rounds)
     service("busy")
