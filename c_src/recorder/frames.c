@@ -11,7 +11,7 @@ enum {
     FRAME_OFFSET_SIGNED, VALUE_EXPRESSION = 0x16, SIGN_RETURN_ADDRESS = 0x2d, ARGUMENTS_SIZE,
 };
 /* The operations of an expression. */
-enum { ADDRESS = 0x03, DEREFERENCE = 0x06, CONSTANT_4 = 0x0d, CONSTANT = 0x11, PLUS = 0x22, FIRST_BASE_REGISTER = 0x70 };
+enum { ADDRESS = 3, DEREFERENCE = 6, CONSTANT_4 = 0x0d, CONSTANT = 0x11, PLUS = 0x22, FIRST_BASE_REGISTER = 0x70 };
 
 /* A position in unwind tables, which may be damaged or unmapped. */
 struct cursor {
