@@ -23,17 +23,19 @@ pytestmark = pytest.mark.kernels
 KERNEL = KERNELS[1]._replace(machine="qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on")
 SCENES = """switching running_and_loading tracing counting_calls unwinding blocked_calls remote_calls
     killing_the_tool under_yama installing_a_filter dropping_privileges limiting_memory finishing_a_write
-    comparing_counts comparing_values patching_live unwinding_live_patches tracing_patches"""
+    comparing_counts comparing_values patching_live unwinding_live_patches tracing_patches switching_a_flag
+    tracing_a_flags_function"""
 # Arm and Thumb programs use the same C library and system calls, so most scenes run in only one of the two modes.
 SCENES_BY_ISA = {
     "aarch64": f"{SCENES} querying_sqlite",
     "arm": """switching tracing unwinding static_unwinding remote_calls dropping_privileges limiting_memory
         comparing_values unwinding_live_patches tracing_patches""",
     "thumb": """switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool
-        installing_a_filter finishing_a_write comparing_counts comparing_values patching_live tracing_patches""",
+        installing_a_filter finishing_a_write comparing_counts comparing_values patching_live tracing_patches
+        switching_a_flag""",
 }
 PROGRAMS = f"""libwork.so inside.so dynamic static calls unwinding blocked interrupted spinner rewriting stress-nop
-    stress-slot sandbox dropper limiter writer static-unwinding generated patched patched_fix.o
+    stress-slot sandbox dropper limiter writer static-unwinding generated patched patched_fix.o libflagged.so flagged
     {LIVE_PROGRAMS}"""
 
 

@@ -195,6 +195,8 @@ def build_guest_programs(directory, package, isa, names):
         "cleaning.o": [live / "cleaning.cpp", *fix],
         "patched": [FIXTURES / "tracing/patched.c", "-g"],
         "patched_fix.o": [FIXTURES / "tracing/patched_fix.c", "-g", "-fPIC", "-c"],
+        "libflagged.so": [FIXTURES / "flags/library.c", *library, "-nostartfiles"],
+        "flagged": [FIXTURES / "flags/service.c", *beside, "-lflagged"],
         "rewriting": [FIXTURES / "runtime/rewriting.c"],
         "stress-nop": [FIXTURES / "runtime/stress.c", *beside, "-lmarkpatch"],
         "stress-slot": [FIXTURES / "runtime/stress.c", "-DMARK_SLOTS", *beside, "-lmarkpatch"],

@@ -2,15 +2,18 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from support.flags import ALL_SITES, build_library, build_service, flag_states, under_run
+from support.processes import SharedList
 from support.release import unpack_release
 from support.service import Service
 from support.tools import build_text, cli, exhaustive
 from support.tracing import code_of, finish
 
 import markpatch
+from markpatch.targets.process.modules import Process
 from markpatch.targets.process.target import ProcessTarget
 
 LAYOUTS = ["-UMARK_SLOTS", "-DMARK_SLOTS"]
@@ -41,6 +44,22 @@ def test_no_thread_sees_a_flag_half_switched(tmp_path, isa, layout, has_runtime,
             assert (service("step"), service()) == (0, ALL_SITES * (count % 2))
         assert service("step") == 0
         assert code_of(service.pid) == before
+
+
+def test_every_thread_is_stopped_while_the_sites_are_written(tmp_path, monkeypatch):
+    """A marker's sites, of one byte each, would be written as the threads run. That seldom shows on a busy machine."""
+    states, write_all = SharedList(tmp_path), Process.write_all
+
+    def note_states_and_write(process, pending):
+        threads = Path(f"/proc/{process.pid}/task").glob("*/stat")
+        states.append([thread.read_text().rpartition(")")[2].split()[0] for thread in threads])
+        write_all(process, pending)
+
+    with Service(build_service(tmp_path)) as service:
+        service("threads", 2)
+        monkeypatch.setattr(Process, "write_all", note_states_and_write)
+        switch(service, True)
+        assert (list(states), service()) == ([["t"] * 3], ALL_SITES)
 
 
 def test_a_library_that_is_opened_while_the_switch_is_planned_is_switched_too(tmp_path, monkeypatch):
