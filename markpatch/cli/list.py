@@ -55,7 +55,8 @@ def _run(arguments: argparse.Namespace) -> int:
     marked = [listing for listing in listings if listing.markers or listing.patches]
     for listing in listings:
         is_named = listing.path in arguments.files or arguments.pids or arguments.libs
-        is_empty = not listing.markers and not listing.patches  # Most members of an archive are, which needs no word.
+        # Most members of an archive have nothing but the notice that they have no markers.
+        is_empty = not listing.markers and not listing.patches and len(listing.notices) == 1
         say_all(listing.notices if is_named or not is_empty else ())
     if not marked and not arguments.libs and not any(listing.path in arguments.files for listing in listings):
         say_all(f"{path}: {NO_MARKERS}" for path in arguments.files)

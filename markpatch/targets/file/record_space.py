@@ -42,7 +42,7 @@ def with_record_section(elf: ElfFile, note: bytes) -> bytes:
 def with_record_in_padding(elf: ElfFile, note: bytes) -> bytes | None:
     """Return a file with a note in the zeros between two of its parts, or None if there are too few of those.
 
-    This is for a file that must keep its size, or that has no section headers.
+    This is for a file that can get neither a section nor a segment, such as one that must keep its size.
     """
     for gap in padding_of(elf):
         start = gap.start + len(elf.data[gap.start : gap.stop].rstrip(b"\0"))

@@ -124,6 +124,9 @@ class FileTarget(Target):
             added += [Edit(step.subject, step.address, -1, b"", step.code, "", step.text) for step in code]
         if self._libraries and self._segment is None:
             self.reserve()
+        if record and self._segment is None and not can_add_section(self.elf):
+            with contextlib.suppress(RefusedError):  # The record then goes into padding.
+                self.reserve()
         to_write, notices = edits, []
         if self._segment:
             if record:

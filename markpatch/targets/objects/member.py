@@ -68,6 +68,11 @@ class ObjectMember:
         record = undo_record(ElfFile(self._path, self._to_restore), changed, self.record.name)
         return self._guarded(bytes(changed.data) + record)
 
+    def restore_with(self, appendix: bytes) -> None:
+        """Have the undo record of a new patch give some more bytes after the file's own."""
+        if not self.is_guarded:
+            self._to_restore = bytes(self._to_restore) + appendix
+
     def merging_edits(self) -> list[Edit]:
         """Return what merging the patch's fixes does, for the user to see."""
         if self.merge is None:

@@ -17,6 +17,7 @@ from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, T
 from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.output import Original, write_copy
 from markpatch.targets.file.reverting import check_leaves_branch_targets, leftover_notice
+from markpatch.targets.objects.compressed_original import appendix_for, split_off_original
 from markpatch.targets.objects.editor import Rewriter
 from markpatch.targets.objects.member import ObjectMember
 from markpatch.targets.objects.print_guard import guard_edit
@@ -35,8 +36,12 @@ class ObjectTarget(Target):
         self.name = path
         self.checks: list[Callable[[str], None]] = []  # each may raise, given the result under a temporary name
         self._destination = destination
-        stored, self._status = map_file(path)
-        self._compression, self._whole = compression_of(stored), unpacked(path, stored)
+        self._stored, self._status = map_file(path)
+        self._compression, self._whole = compression_of(self._stored), unpacked(path, self._stored)
+        keeps_form = destination is None or destination == path
+        self._new_compression = (
+            self._compression if keeps_form else compression_for(destination or "", self._compression)
+        )
         if self._whole[: len(THIN_ARCHIVE)] == THIN_ARCHIVE:
             raise RefusedError(f"{path}: is a thin archive, which only names its object files; change those")
         found = (ObjectMember(name, offset, data, rewrite) for offset, name, data in elf_members(path, self._whole))
@@ -97,6 +102,8 @@ class ObjectTarget(Target):
             member = self._members[patch.image]
             if member.record is None and member.editor.has_added_code:
                 check_leaves_branch_targets(member.elf, patch.steps)
+            if member.record and self._compression and self._new_compression and not is_archive(self._whole):
+                member.restore_with(appendix_for(self._stored, self._whole, self._compression))
             own = [edit for step in patch.steps for edit in member.editor.apply(step)] + member.merging_edits()
             edits += _in_whole_file(member, own)
             changed.update(patch.names if own else ())
@@ -106,16 +113,22 @@ class ObjectTarget(Target):
 
     def revert(self, name: str, holders: Sequence[Image]) -> Committed:
         """Take a named patch out of the images that have it, or else raise RefusedError and change nothing."""
-        edits, notices, results = [], [], {}
+        edits, notices, results, original = [], [], {}, None
         for member in map(self.member, holders):
             reverted, own = member.without_patch(name)
-            results[member] = reverted.data
+            results[member], original = split_off_original(reverted.data)
+            if original and unpacked(self.name, original) != results[member]:  # A marker has been switched since.
+                size, original = len(results[member]) - signature_size(results[member]), None
+                results[member] = results[member][:size]
             edits += _in_whole_file(member, own)
             notices += [] if reverted.is_exact else [leftover_notice(member.elf.path, name)]
-        return Committed(edits, {name}, notices + self._write(results))
+        return Committed(edits, {name}, notices + self._write(results, original))
 
-    def _write(self, results: Mapping[ObjectMember, bytes]) -> list[str]:
-        """Write the file with some members replaced, unless this is a dry run. Returns notices for the user."""
+    def _write(self, results: Mapping[ObjectMember, bytes], compressed: bytes | None = None) -> list[str]:
+        """Write the file with some members replaced, unless this is a dry run. Returns notices for the user.
+
+        `compressed` is the whole result in some compressed form, which is used if that is the form that is wanted.
+        """
         notices = [
             f"{member.elf.path}: its signature would no longer hold, so the result has none; "
             "sign it again with the kernel's scripts/sign-file"
@@ -129,9 +142,11 @@ class ObjectTarget(Target):
             result = with_members(self.name, self._whole, by_offset)
         else:
             result = by_offset.get(0) or bytes(self._whole)
-        default = self._compression
-        compression = default if self._destination == self.name else compression_for(self._destination, default)
-        source = Original(self.name, compression.compress(result) if compression else result, self._status)
+        if compression := self._new_compression:
+            result = (
+                compressed if compressed and compression_of(compressed) is compression else compression.compress(result)
+            )
+        source = Original(self.name, result, self._status)
         return notices + write_copy(source, (), self._destination, self._check)
 
     def _check(self, temporary: str) -> None:

@@ -6,6 +6,7 @@ import random
 
 import pytest
 from support.fixes import fix_object, output_of
+from support.release import unpack_release
 from support.schemas import validated
 from support.tools import ISAS, binutil, build, build_text, check, cli, markers, overwrite, run
 
@@ -38,9 +39,11 @@ KINDS = ["linked", "object", "archive"]
 class Program:
     """TEXT as a linked file, an object file or an archive, with three patches that it can be given."""
 
-    def __init__(self, directory, kind="linked", isa="x86_64", flags=()):
+    def __init__(self, directory, kind="linked", isa="x86_64", flags=(), **options):
         self.kind, self.isa = kind, isa
-        self.path = build_text(directory, TEXT, "-O2", "-g", *flags, *["-c"] * (kind != "linked"), isa=isa, name="p.o")
+        self.path = build_text(
+            directory, TEXT, "-O2", "-g", *flags, *["-c"] * (kind != "linked"), isa=isa, name="p.o", **options
+        )
         if kind == "archive":
             extra = build_text(directory, "int unused(void) { return 0; }", "-c", isa=isa, name="last.o")
             check(binutil("ar", isa), "rcs", directory / "p.a", self.path, extra)
@@ -232,10 +235,17 @@ def test_a_signed_and_compressed_module_gets_its_signature_back(tmp_path):
     program = Program(tmp_path, "object")
     signed = program.original + b"signature" + bytes(8) + (9).to_bytes(4, "big") + b"~Module signature appended~\n"
     program.path = tmp_path / "p.ko.xz"
-    program.path.write_bytes(lzma.compress(signed))
+    program.path.write_bytes(original := lzma.compress(signed))
     assert not lzma.decompress(program.patch("add", "jump")).endswith(b"appended~\n")
     assert program.revert("add") + program.revert("jump") == ()
-    assert lzma.decompress(program.path.read_bytes()) == signed
+    assert program.path.read_bytes() == original
+    program.patch("add")
+    markpatch.enable(program.path, "step", in_place=True)
+    program.revert("add")
+    assert (markers(program.path)["step"].state, lzma.decompress(program.path.read_bytes())[-2:] == b"~\n") == (
+        "call",
+        False,
+    )
 
 
 def test_a_program_that_is_linked_from_a_patched_object_has_no_record(tmp_path):
@@ -338,3 +348,20 @@ def test_nothing_of_a_reverted_fix_runs(isa, order, tmp_path):
     assert output_of(tmp_path / "stripped", isa=isa) == "1 0 0\n"
     markpatch.revert(left, program, in_place=True)
     assert program.read_bytes() == original
+
+
+@pytest.mark.parametrize("kind", ["linked", "object"])
+def test_the_print_guard_comes_and_goes_around_a_patch(kind, tmp_path):
+    release = unpack_release("25f354f")
+    program = Program(tmp_path, kind, include=release.include)
+    for steps in "enable patch disable revert", "patch enable disable revert", "enable patch revert disable":
+        for step in steps.split():
+            if step in ("enable", "disable"):
+                getattr(markpatch, step)(program.path, "step", in_place=True)
+            elif step == "patch":
+                program.patch("add")
+            else:
+                assert program.revert("add") == ()
+            is_on = markers(program.path)["step"].state == "call"
+            program.check_runs_with(*program.names(), events="step: n=1\n" * is_on)
+        assert program.path.read_bytes() == program.original, steps

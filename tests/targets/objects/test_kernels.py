@@ -114,7 +114,7 @@ def test_a_fix_is_merged_loaded_and_reverted(kernel, site, tmp_path, monkeypatch
     assert "the kernel must export" in notice and "sysfs_streq" in notice
     boot = kernel.boot(tmp_path, f"insmod fixed.ko\n{PASS('seven')}{PASS(20)}rmmod site\n", fixed)
     assert said(boot) == ["site: received 108", "site: received 221"]
-    sure = sure_frames(boot.log)
+    sure = [name.removesuffix(".cold") for name in sure_frames(boot.log)]
     assert "param_attr_store" in sure[sure.index("__wrap_receive") :], boot.log
     markpatch.revert("fix", fixed, in_place=True)
     assert fixed.read_bytes() == site.read_bytes()
