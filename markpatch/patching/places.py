@@ -154,6 +154,8 @@ def _only_match(where: str, files: Sequence[ElfFile], text: str, may_be_data: bo
     if may_be_data:
         found = (Spot(elf, address) for elf in files for address in data_matching(elf, pattern))
         spots += itertools.islice(found, _MOST_COUNTED - len(spots))
+    # An earlier patch's trampoline has a copy of the instructions that it has displaced.
+    spots = [spot for spot in spots if not any(a <= spot.address < b for a, b in spot.elf.added_ranges)] or spots
     if not spots:
         raise RefusedError(f"{where}: {text} is nowhere in its code{' or data' * may_be_data}")
     if len(spots) > 1:

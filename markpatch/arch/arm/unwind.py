@@ -113,10 +113,16 @@ class ExceptionIndex(UnwindIndex):
 
     def popping(self, base: int, size: int, saved: Sequence[SavedAt]) -> bytes:
         instructions, at = b"" if base == _SP else bytes([_STACK_FROM | base]), 0
+        latest = _PC  # the register that the last instruction pops
         for register, offset in sorted(saved, key=lambda place: place.offset):
-            if register <= _PC:
+            if register > _PC:
+                continue
+            if offset == at and 4 <= latest < register:  # One instruction pops any of r4 and above, in their order.
+                mask = int.from_bytes(instructions[-2:], "big") | int.from_bytes(_pop(register), "big")
+                instructions = instructions[:-2] + mask.to_bytes(2, "big")
+            else:
                 instructions += _move_stack(offset - at) + _pop(register)
-                at = offset + 4
+            latest, at = register, offset + 4
         return instructions + _move_stack(size - at)
 
     def popped_by(self, instructions: bytes) -> PoppedFrame | None:

@@ -5,6 +5,7 @@ import functools
 from collections import defaultdict
 
 from markpatch.arch.cfi import FrameRules, StandIn
+from markpatch.arch.interface import IndexRules
 from markpatch.arch.linking import BitField, Formula, RelocationKind
 from markpatch.elf.exception_tables import BASE_FIELD, read_call_sites
 from markpatch.elf.objects import ObjectRelocation
@@ -13,7 +14,7 @@ from markpatch.targets.objects.changes import ObjectChanges
 from markpatch.targets.objects.orc_rows import OrcRows
 from markpatch.targets.objects.table_rows import TableRow, row_at, rows_into, sections_named
 from markpatch.targets.unwind.frames import common_entry, description_entry, with_rules
-from markpatch.targets.unwind.index import IndexEntry, InheritedRows
+from markpatch.targets.unwind.index import IndexEntry, InheritedRows, translated_rows
 from markpatch.targets.unwind.inherited import inherited_entry, runs_of
 from markpatch.targets.unwind.relays import rules_with_relays
 
@@ -36,6 +37,8 @@ class UnwindRows:
         if frame.stand_ins:
             self._orc.add(frame)
             self._add_index_rows(frame)
+        else:
+            self._add_translated_index_rows(frame)
         holds_address = frame.stand_ins and not self._elf.architecture.columns.pc_is_readable
         if self._fde_rows and holds_address:  # An object file cannot have such rules.
             for code, stand_ins in runs_of(frame):
@@ -164,6 +167,15 @@ class UnwindRows:
         for stand_in, entry in self._inherited_rows.entries(frame):
             start = max(stand_in.address - index.lookup_lag, own_code.address + own_code.size)
             self._add_index_row(start, entry, stand_in.original)
+
+    def _add_translated_index_rows(self, frame: FrameRules) -> None:
+        """Append index rows for code that has rules of its own, as a wrapper's thunk does."""
+        index, own_code = self._elf.architecture.unwind_index, self._elf.sections[self._code]
+        if index is None or not self._index_rows:
+            return
+        for address, instructions in translated_rows(index, frame, self._elf.pointer_size):
+            start = max(address - index.lookup_lag, own_code.address + own_code.size)
+            self._add_index_row(start, IndexEntry(IndexRules(instructions)), own_code.address)
 
     def _add_relay_index_rows(self, relay: FrameRules) -> None:
         """Insert the rows for a relay among those of the architecture's unwind index."""

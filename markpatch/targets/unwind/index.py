@@ -144,7 +144,7 @@ class IndexWriter:
             for stand_in, entry in self._inherited.entries(frame):
                 self._rows[stand_in.address - lag] = self._place(entry) if entry else None
         else:
-            for address, instructions in self._translated(frame):
+            for address, instructions in translated_rows(self._index, frame, self._pointer_size):
                 self._rows[address - lag] = self._place(IndexEntry(IndexRules(instructions)))
         self._rows.setdefault(frame.end - lag, None)
 
@@ -180,15 +180,16 @@ class IndexWriter:
             self.entries += entry.pack(self._elf, self._index, self._placed[entry])
         return self._placed[entry]
 
-    def _translated(self, frame: FrameRules) -> Iterator[tuple[int, bytes]]:
-        """Yield the start of each row of some DWARF rules, and instructions that do the same."""
-        interpreter = FrameInterpreter(frame.data_unit or -self._pointer_size)
-        instructions = frame_instructions(frame.rules, frame.start, frame.code_unit)
-        for address, row in itertools.groupby(instructions, key=lambda instruction: instruction.address):
-            for instruction in row:
-                interpreter.run(instruction)
-            base, size, offsets = interpreter.state
-            assert base is not None  # our C has no frame of a variable size
-            saved = [SavedAt(register, size + offset) for register, offset in offsets.items() if offset is not None]
-            shortcut = self._index.past_the_stub(base) if frame.is_dispatcher_entry else None
-            yield address, shortcut or self._index.popping(base, size, saved)
+
+def translated_rows(index: UnwindIndex, frame: FrameRules, pointer_size: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the start of each row of some DWARF rules, and instructions that do the same."""
+    interpreter = FrameInterpreter(frame.data_unit or -pointer_size)
+    instructions = frame_instructions(frame.rules, frame.start, frame.code_unit)
+    for address, row in itertools.groupby(instructions, key=lambda instruction: instruction.address):
+        for instruction in row:
+            interpreter.run(instruction)
+        base, size, offsets = interpreter.state
+        assert base is not None  # our C has no frame of a variable size
+        saved = [SavedAt(register, size + offset) for register, offset in offsets.items() if offset is not None]
+        shortcut = index.past_the_stub(base) if frame.is_dispatcher_entry else None
+        yield address, shortcut or index.popping(base, size, saved)

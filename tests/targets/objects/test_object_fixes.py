@@ -206,3 +206,25 @@ def test_a_module_gets_the_version_of_a_new_import(tmp_path, monkeypatch):
     assert elf.contents_named("__versions")[64:] == (0x22).to_bytes(8, "little") + b"fresh".ljust(56, b"\0")
     symvers.unlink()
     assert "there is none for fresh" in cli("patch", path, "--with", fix, "--dry-run").err
+
+
+TRACING_FIX = """#include <stdio.h>
+#include <unwind.h>
+int __real_next(int), main(int, char **);
+static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *count) {
+    unsigned long offset = _Unwind_GetIP(context) - ((unsigned long)main & ~1ul);
+    if (offset < 400) puts("main");
+    return offset < 400 || ++*(int *)count > 20 ? _URC_END_OF_STACK : _URC_NO_REASON;
+}
+int __wrap_next(int n) { int count = 0; _Unwind_Backtrace(visit, &count); return __real_next(n); }
+"""
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_backtrace_passes_through_a_thunk(isa, tmp_path):
+    path = build_text(tmp_path, KEEPING, "-c", "-O2", "-g", "-std=c++17", isa=isa, name="p.o", suffix=".cpp")
+    fix = fix_object(tmp_path, TRACING_FIX, "-funwind-tables", isa=isa)
+    markpatch.patch(path, fixes=[fix], in_place=True)
+    assert b"markpatch_thunk_next" in path.read_bytes()
+    check(*compiler(isa, cxx=True), path, "-o", tmp_path / "linked")
+    assert output_of(tmp_path / "linked", isa=isa).startswith("main\nmain\n3 5 7 4 6 1.5\n")
