@@ -57,7 +57,7 @@ def test_commands(page, tmp_path):
     assert result.returncode == 0, result.stderr
     # A comment that looks like a marker's line says what the command prints.
     for expected in re.findall(
-        r"# ((?:req_\w+|python:\w+|log|\w+:(?:entry|return)|\w+\.c:\d+): .*|total \d.*)", script
+        r"# ((?:req_\w+|python:\w+|log|reply|\w+:(?:entry|return)|\w+\.c:\d+): .*|total \d.*)", script
     ):
         assert expected in result.stdout + result.stderr
 
