@@ -1,4 +1,4 @@
-"""Has the C library's allocator give memory back while a large patch is written. Only glibc needs to be told."""
+"""Tells the C library's allocator when to give memory back, and when to keep it. Only glibc needs to be told."""
 
 import contextlib
 import ctypes
@@ -27,5 +27,12 @@ def freeing_eagerly() -> Iterator[None]:
         yield
     finally:
         # glibc no longer adapts the thresholds once they have been set, and low ones would slow the reading of events.
+        keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """From now on, use large buffers again once they are freed. Each new page costs a page fault."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
         libc.mallopt(_M_MMAP_THRESHOLD, _HIGHEST_THRESHOLD)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _HIGHEST_THRESHOLD)

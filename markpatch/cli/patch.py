@@ -4,6 +4,8 @@ import argparse
 from typing import Any
 
 import markpatch
+from markpatch.allocator import keep_freed_memory
+from markpatch.cli.common.collector import making_lasting_objects
 from markpatch.cli.common.edits import destination
 from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arguments, report_patch
 from markpatch.cli.common.options import Verbs
@@ -107,16 +109,18 @@ def _run(arguments: argparse.Namespace) -> int:
     patches = _patches(arguments.options)
     if not patches and not arguments.fixes:
         raise markpatch.MarkpatchError(f"no patch was given; give --with FIX, or else: {_ORDER}")
-    outcome = markpatch.patch(
-        arguments.file,
-        patches,
-        fixes=arguments.fixes,
-        name=arguments.name,
-        defines=_defines(arguments.define),
-        ignore_copies=arguments.ignore_copies,
-        **destination(arguments),
-        **live_arguments(arguments),
-    )
+    keep_freed_memory()  # A file's tables are copied several times over.
+    with making_lasting_objects():
+        outcome = markpatch.patch(
+            arguments.file,
+            patches,
+            fixes=arguments.fixes,
+            name=arguments.name,
+            defines=_defines(arguments.define),
+            ignore_copies=arguments.ignore_copies,
+            **destination(arguments),
+            **live_arguments(arguments),
+        )
     assert outcome.patch
     summary = f"patched in {counted(len(outcome.patch.places), 'place')}, as '{outcome.patch.name}'"
     report_patch(arguments, outcome, summary if outcome.edits else "has that code already")

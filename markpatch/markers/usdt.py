@@ -40,20 +40,24 @@ class _ParsedNote(NamedTuple):
     usdt: Usdt
 
 
-def read_usdt(loaded: Image) -> UsdtNotes:
-    """Read the USDT probes of an image's file, as markers."""
+def read_usdt(loaded: Image, places_only: bool = False) -> UsdtNotes:
+    """Read the USDT probes of an image's file, as markers.
+
+    `places_only` leaves out the sites' operands and functions, which take most of the time. It is for a caller that
+    only has to keep out of the probes' way.
+    """
     notes, image = UsdtNotes([], [], []), loaded.stored
     if not isinstance(image, ElfFile) or image.is_debug_file:  # the notes are not loaded
         return notes
     found: dict[str, dict[int, Site]] = defaultdict(dict)
     base = None if isinstance(image, ObjectFile) else image.section_named(_BASE_SECTION)
     for offset, contents in _descriptors(image):
-        if (probe := _parse(image, offset, contents, base)) is None:
+        if (probe := _parse(image, offset, contents, base, places_only)) is None:
             notes.unreadable.append(offset)
         elif not (address := image.code_address(probe.address)) or not image.is_code(address):
             notes.discarded.append((probe.name, address))
         else:  # identical code folding can leave several notes for one site
-            found[probe.name].setdefault(address, _site(image, probe))
+            found[probe.name].setdefault(address, _site(image, probe, places_only))
     for name, sites in found.items():
         notes.markers.append(Marker(name, "usdt", tuple(sites[address] for address in sorted(sites))))
     return notes
@@ -86,7 +90,7 @@ def _split(data: bytes) -> Iterator[tuple[int, bytes]]:
             yield (end + 3 & ~3) + _HEADER_SIZE, b""
 
 
-def _parse(elf: ElfFile, offset: int, contents: bytes, base: Section | None) -> _ParsedNote | None:
+def _parse(elf: ElfFile, offset: int, contents: bytes, base: Section | None, places_only: bool) -> _ParsedNote | None:
     """Parse the contents of a note, or return None if they are damaged."""
     pointer_size = elf.pointer_size
     texts = contents[3 * pointer_size :].decode(errors="replace").split("\0", 3)
@@ -99,14 +103,15 @@ def _parse(elf: ElfFile, offset: int, contents: bytes, base: Section | None) -> 
         shift = base.address - linked_base
         address, semaphore = (value and (value + shift) % (1 << 8 * pointer_size) for value in (address, semaphore))
     is_here = semaphore and elf.import_at(semaphore) is None
-    usdt = Usdt(semaphore if is_here else None, parse_operands(texts[2], elf.architecture), offset)
+    operands = () if places_only else parse_operands(texts[2], elf.architecture)
+    usdt = Usdt(semaphore if is_here else None, operands, offset)
     return _ParsedNote(f"{texts[0]}:{texts[1]}", address, usdt)
 
 
-def _site(image: Image, probe: _ParsedNote) -> Site:
+def _site(image: Image, probe: _ParsedNote, places_only: bool) -> Site:
     address = image.code_address(probe.address)
     isa = _isa(image, probe.address)
-    function = image.symbols.function_at(address)
+    function = None if places_only else image.symbols.function_at(address)
     is_nop = _is_nop(image, address, isa)
     return Site(
         address=address,

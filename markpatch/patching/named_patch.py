@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from markpatch.analysis.module_scan import start_scanning
 from markpatch.arch.assembler import Assembler, start_assembler
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.classes import NamedTuple
@@ -20,6 +21,7 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.elf.patch_records import PatchRecord
 from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
+from markpatch.markers.usdt import read_usdt
 from markpatch.model import Bytes, Call, Insert, NamedPatch, Replace
 from markpatch.patching.branch_names import name_branch_targets
 from markpatch.patching.copies.named_functions import NamedFunctions
@@ -28,7 +30,6 @@ from markpatch.patching.insertions import Insertion
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.located_patches import LocatedPatch, PatchAtPlace, locate_patch
 from markpatch.patching.patch_layouts import layout_of
-from markpatch.patching.payloads.rewrites import Rewrites
 from markpatch.patching.places import Spot, definitions, find_place, place_text
 from markpatch.patching.planner import Plan, plan_all
 from markpatch.patching.site_finder import RunningCode
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from markpatch.patching.fixes.space import ImportFinder, LinkNeeds, LinkSpace
     from markpatch.patching.linked_fixes import LinkedFixes
     from markpatch.patching.object_fixes import FixMerge, ObjectFixes
+    from markpatch.patching.payloads.rewrites import Rewrites
     from markpatch.patching.wrappers.wrapper_set import PlacedWrapper
 
 
@@ -217,11 +219,11 @@ class _PartBuilder:
     """Gathers the part of a patch that is for one file."""
 
     def __init__(self, elf: ElfFile, target: PatchTarget, assembler: Assembler) -> None:
-        self._elf, self._target = elf, target
-        self._markers = find_markers(elf)
+        self._elf, self._target, self._assembler = elf, target, assembler
+        self._markers = find_markers(elf, notes=read_usdt(elf, places_only=True))
         self._code_map = CodeMap(elf, self._markers)
         self._fixes: LinkedFixes | ObjectFixes | None = None
-        self._rewrites = Rewrites(self._code_map, assembler, target.image_of(elf))
+        self._rewrites: Rewrites | None = None  # Wrappers alone do without it.
         self._calls: Calls | None = None
         self._named = NamedFunctions(self._code_map.analysis)
         self._places: list[str] = []
@@ -231,7 +233,7 @@ class _PartBuilder:
     def add(self, located: LocatedPatch, patch: Replace | Insert | Bytes) -> None:
         """Check and add a patch of assembly or of bytes. Raises RefusedError."""
         self._earlier.check_free(located.addresses[0], place_text(patch.place), isinstance(patch, Replace | Bytes))
-        self._rewrites.add(located.addresses[0], patch)
+        self._needed_rewrites().add(located.addresses[0], patch)
         self._note(located)
 
     def add_call(self, located: LocatedPatch, patch: Call, fixes: "Fixes") -> None:
@@ -240,9 +242,16 @@ class _PartBuilder:
 
         for address in located.addresses:
             self._earlier.check_free(address, place_text(patch.place), False)
-        self._calls = self._calls or Calls(self._code_map, fixes, self._rewrites)
+        self._calls = self._calls or Calls(self._code_map, fixes, self._needed_rewrites())
         self._calls.add(located.addresses, patch)
         self._note(located)
+
+    def _needed_rewrites(self) -> "Rewrites":
+        """Return what gathers the patches at places, and make that if this is the first."""
+        from markpatch.patching.payloads.rewrites import Rewrites
+
+        self._rewrites = self._rewrites or Rewrites(self._code_map, self._assembler, self._target.image_of(self._elf))
+        return self._rewrites
 
     def _note(self, located: LocatedPatch) -> None:
         self._places.append(place_text(located.patch.place))
@@ -255,6 +264,7 @@ class _PartBuilder:
 
     def add_fixes(self, fixes: "Fixes", request: PatchRequest) -> None:
         """Check and add the fixes of a request, with their wrappers. Raises RefusedError."""
+        start_scanning(self._code_map.analysis)  # The planner will want the branches into each wrapped function.
         common = fixes, request, self._target, self._code_map, self._markers, self._named
         if isinstance(self._elf, ObjectFile):
             from markpatch.patching.object_fixes import ObjectFixes
@@ -268,24 +278,23 @@ class _PartBuilder:
 
     def build(self) -> BuiltPatch:
         """Plan all that has been added, and write its trampolines. Raises RefusedError."""
-        elf, fixes = self._elf, self._fixes
-        insertions = self._rewrites.insertions()
-        own_targets = self._rewrites.branch_targets_of_bytes.union(
-            *(each.payload.branch_targets for each in insertions)
-        )
+        elf, fixes, rewrites = self._elf, self._fixes, self._rewrites
+        insertions = rewrites.insertions() if rewrites else []
+        targets_of_bytes = rewrites.branch_targets_of_bytes if rewrites else frozenset()
+        own_targets = targets_of_bytes.union(*(each.payload.branch_targets for each in insertions))
         try:
-            plan = self._plan(fixes.with_insertions(insertions) if fixes else insertions)
+            plan = self._plan(fixes.with_insertions(insertions) if fixes else insertions, targets_of_bytes)
             bodies = fixes.place() if fixes else None
             is_linked = elf.header.type != ET_REL
             applied = apply_plan(plan, functools.partial(self._target.code_space, elf), bodies, leaves_room=is_linked)
             steps = applied.steps + (fixes.finish(applied) if fixes else [])
         except CannotEncodeError as why:
             raise RefusedError(f"{elf.path}: the patches cannot be joined to the file's code: {why}") from None
-        steps += self._rewrites.overwriting_steps(steps)
+        steps += rewrites.overwriting_steps(steps) if rewrites else []
         self._earlier.check_apart(steps)
         name_branch_targets(elf, steps)
         targets = branch_targets_of(plan, steps) | own_targets
-        notices = [*self._notices, *self._rewrites.notices, *(fixes.notices if fixes else ())]
+        notices = [*self._notices, *(rewrites.notices if rewrites else ()), *(fixes.notices if fixes else ())]
         built = BuiltPatch(elf, list(dict.fromkeys(self._places)), steps, plan, applied, notices, targets)
         if fixes:
             return built._replace(
@@ -293,12 +302,10 @@ class _PartBuilder:
             )
         return built
 
-    def _plan(self, insertions: Sequence[Insertion]) -> Plan:
+    def _plan(self, insertions: Sequence[Insertion], targets_of_bytes: frozenset[int]) -> Plan:
         """Return the plan for some insertions. Raises RefusedError unless all of them fit."""
         if insertions:  # The planner learns of new branches only from payloads.
-            insertions[0].payload.branch_targets |= (
-                self._rewrites.branch_targets_of_bytes | self._earlier.branch_targets
-            )
+            insertions[0].payload.branch_targets |= targets_of_bytes | self._earlier.branch_targets
         plan = plan_all(self._code_map, insertions, self._target.code_in_use(self._elf))
         refusals = [
             f"{self._elf.path}: cannot patch {insertion.subject}: the patch site is too small: {reason}"

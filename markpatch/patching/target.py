@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.arch.cfi import FrameRules, FrameSeries, frames_of
 from markpatch.classes import NamedTuple
@@ -12,7 +13,9 @@ from markpatch.patching.probe_functions import find_probe
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import Step
 from markpatch.probes.probe import UnpatchableError
-from markpatch.probes.usdt import Declaration
+
+if TYPE_CHECKING:
+    from markpatch.probes.usdt import Declaration
 
 
 class Announcement(NamedTuple):
@@ -157,7 +160,12 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def switch_probes(
-        self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
+        self,
+        image: Image,
+        markers: Sequence[Marker],
+        probes: Sequence["Declaration"],
+        on: bool,
+        function: Pointer | None,
     ) -> ProbePatch:
         """Return the patch that switches some USDT probes, which call `function` or else print.
 

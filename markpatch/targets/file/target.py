@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import Contents, ElfFile
@@ -14,7 +15,6 @@ from markpatch.model import Edit, Import, Marker, Pointer
 from markpatch.patching.steps import AddedCode, SetPointer, Step
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, ScratchRegion, Target
 from markpatch.probes.print_guard import unguarded_writes
-from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.added_segment import AddedSegment
 from markpatch.targets.file.edits import edited, file_edits
 from markpatch.targets.file.layout import appended_size
@@ -22,6 +22,9 @@ from markpatch.targets.file.output import EarlyCopy, Original, copying_ahead, wr
 from markpatch.targets.file.record_space import can_add_section, with_record_in_padding, with_record_section
 from markpatch.targets.file.reverting import check_leaves_branch_targets
 from markpatch.targets.file.undo_record import split_off_record, undo_record, without_guard
+
+if TYPE_CHECKING:
+    from markpatch.probes.usdt import Declaration
 
 
 class FileTarget(Target):
@@ -76,7 +79,12 @@ class FileTarget(Target):
         self._segment = segment
 
     def switch_probes(
-        self, image: Image, markers: Sequence[Marker], probes: Sequence[Declaration], on: bool, function: Pointer | None
+        self,
+        image: Image,
+        markers: Sequence[Marker],
+        probes: Sequence["Declaration"],
+        on: bool,
+        function: Pointer | None,
     ) -> ProbePatch:
         """Turn USDT probes into markers that are on. One that has never been patched is off already."""
         if not on:
