@@ -13,7 +13,7 @@ def test_the_tables_name_tests_that_exist():
         for path in (ROOT / "tests").rglob("test_*.py")
         for function in re.findall(r"^def test_(\w+)", path.read_text(), re.MULTILINE)
     }
-    tables = selection.ON_EVERY_ISA, selection.SLOW, selection.PAIRWISE, selection.EACH_VALUE
+    tables = selection.ON_EVERY_ISA, selection.SLOW, selection.LONG, selection.PAIRWISE, selection.EACH_VALUE
     assert set().union(*tables) - names == set()
 
 

@@ -54,6 +54,9 @@ SLOW = {
     "audit_alarms::work_and_memory_grow_linearly_with_the_slots_of_a_function",
 }
 
+# Like the guests, the largest cases of these tests take minutes.
+LONG = {"live_fixes::a_wrapper_goes_in_and_out_under_eight_busy_threads"}
+
 # The next two tables keep CI within its time. With --all-combinations they do not apply.
 
 # Of these cross products, only enough cases run for each pair of values to meet once: each compiler with each linker,
@@ -111,8 +114,19 @@ def select(items, all_combinations):
             if case not in sample:
                 case.add_marker(pytest.mark.exhaustive)
         kept.update(sample, cases if all_combinations else _cases_for_ci(name, cases))
-    # The guests take minutes each. They go first, so that the other workers have something to do meanwhile.
-    return sorted((item for item in items if item in kept), key=lambda item: item.path.parent.name != "guests")
+    return _longest_first([item for item in items if item in kept])
+
+
+def _longest_first(items):
+    """Order the cases so that those which take minutes start at once, and no worker is left with one at the end.
+
+    Each worker starts on an equal share of the list. So the guests go first, and the other long cases just past the
+    middle, where a share begins.
+    """
+    long = [item for item in items if short_name(item) in LONG]
+    rest = sorted((item for item in items if item not in long), key=lambda item: item.path.parent.name != "guests")
+    middle = len(items) // 2 + 2
+    return [*rest[:middle], *long, *rest[middle:]]
 
 
 def short_name(item):

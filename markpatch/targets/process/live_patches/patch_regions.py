@@ -22,7 +22,10 @@ from markpatch.targets.process.target import ProcessTarget
 
 
 class NotIdenticalError(Exception):
-    """A part differs from the earlier one whose region it was built for, and must be built for a new one."""
+    """A part differs from the earlier one whose region it was built for, and must be built for another."""
+
+    def __init__(self, earlier: LivePart) -> None:
+        self.region_start = earlier.region.start
 
 
 class PartSpace:
@@ -44,7 +47,7 @@ class PartSpace:
             start = self._earlier.region.span.start
             self.region = PartRegion(module, binder, range(start, start + size), data_size)
         else:
-            raise NotIdenticalError
+            raise NotIdenticalError(self._earlier)
         self.region.allot_data(STATE_SIZE)
         self.region.allot_data(needs.data_size)
 
@@ -80,7 +83,7 @@ class PartSpace:
             self.region.add_record(record.stored())
             return LivePart(record, self.region, PartState.VACANT, None, is_in_place=False)
         if self._earlier.record.contents != contents:
-            raise NotIdenticalError
+            raise NotIdenticalError(self._earlier)
         return self._earlier
 
     def reset_data(self) -> None:

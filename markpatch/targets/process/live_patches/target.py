@@ -80,7 +80,7 @@ class ProcessPatches(PatchTarget):
         self._chooser = ModuleChooser(self.name, self._files)
         self._spaces: dict[Module, PartSpace] = {}
         self._changed: dict[Module, list[range]] = {}  # the code that the planner has found not to be the file's
-        self.may_reuse_regions = True
+        self.unfit_regions: set[int] = set()  # the starts of earlier regions that have turned out to hold other code
         self.only_checks = False  # `commit` is to refuse all that it would, but to change nothing
 
     def _check_name(self) -> None:
@@ -178,7 +178,9 @@ class ProcessPatches(PatchTarget):
             earlier = [
                 part
                 for part in self._parts
-                if self.may_reuse_regions and part.module is module and part.record.request == self._digest
+                if part.module is module
+                and part.record.request == self._digest
+                and part.region.start not in self.unfit_regions
             ]
             self._spaces[module] = PartSpace(self._target, module, self._binder(module), needs, earlier)
         return self._spaces[module]
@@ -309,11 +311,12 @@ def patch_process(
     target: ProcessTarget, request: PatchRequest, pattern: str | None, waits: bool, only_checks: bool = False
 ) -> tuple[list[BuiltPatch], Committed]:
     """Put a patch in a process, in the regions that it has had before if they can serve again."""
-    patches = ProcessPatches(target, request, pattern, waits)
-    patches.only_checks = only_checks
-    with contextlib.suppress(NotIdenticalError):
-        return patches.apply()
-    fresh = ProcessTarget(target.process, target.module_cache, dry_run=target.is_dry_run)
-    patches = ProcessPatches(fresh, request, pattern, waits)
-    patches.only_checks, patches.may_reuse_regions = only_checks, False
-    return patches.apply()
+    unfit_regions: set[int] = set()
+    while True:
+        patches = ProcessPatches(target, request, pattern, waits)
+        patches.only_checks, patches.unfit_regions = only_checks, unfit_regions
+        try:
+            return patches.apply()
+        except NotIdenticalError as error:
+            unfit_regions.add(error.region_start)
+            target = ProcessTarget(target.process, target.module_cache, dry_run=target.is_dry_run)
