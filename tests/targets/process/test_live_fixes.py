@@ -102,18 +102,6 @@ def test_a_patch_that_goes_in_again_reuses_its_region_and_starts_afresh(service,
     assert len(sizes) == 1
 
 
-def test_each_version_of_a_fix_reuses_its_own_region(service, tmp_path):
-    (tmp_path / "fix.c").write_text('#include "limit.h"\nint __wrap_limit(void) { return LIMIT; }')
-    sizes = []
-    for limit in (7, 8, 7, 8):
-        (tmp_path / "limit.h").write_text(f"#define LIMIT {limit}")
-        service.patch(fixes=[tmp_path / "fix.c"])
-        assert service("limit") == limit
-        service.revert("fix")
-        sizes.append(len(mappings_of(service.pid)))
-    assert sizes[1] == sizes[2] == sizes[3]
-
-
 def test_variables_that_the_program_points_at_are_never_reset(service, tmp_path):
     text = """extern int *opened; static int own;
     int __wrap_limit(void) { int kept = opened ? *opened : 0; opened = opened ?: &own; own += 5; return kept; }"""
@@ -164,16 +152,28 @@ def test_a_seccomp_filter_is_a_reason_to_refuse(tmp_path):
     {
         struct sock_filter allow = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW);
         prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){1, &allow});
+        for (; getchar() != EOF; fflush(stdout))
+            printf("%d\\n", limit());
+    }"""
+    with Service(build_text(tmp_path, text, "-O2")) as service:
+        arguments = "patch", "--pid", service.pid, "--with", fix_object(tmp_path, COUNTING)
+        result = cli(*arguments)
+        assert (result.status, "--despite-seccomp" in result.err, service()) == (2, True, 10)
+        assert (cli(*arguments, "--despite-seccomp").status, service()) == (0, 1)
         assert (cli("revert", "fix", "--pid", service.pid).status, service()) == (0, 10)
 
 
-def test_a_changed_header_gives_new_code(service, tmp_path):
+def test_a_changed_header_gives_new_code_and_each_version_reuses_its_region(service, tmp_path):
     (tmp_path / "fix.c").write_text('#include "value.h"\nint __wrap_limit(void) { return VALUE; }')
-    for value in (1, 2):
+    sizes = []
+    for value in (1, 2, 1, 2):
         (tmp_path / "value.h").write_text(f"#define VALUE {value}")
         service.patch(fixes=[tmp_path / "fix.c"])
         assert service("limit") == value
         service.revert("fix")
+        sizes.append(len(mappings_of(service.pid)))
+    assert sizes[1] == sizes[2] == sizes[3]
 
 
 @pytest.mark.parametrize(
