@@ -93,7 +93,8 @@ def _why_missing(elf: ElfFile, name: str) -> str:
     if copies := left_of(elf, name):
         return why + copies
     mangled = f"{len(name)}{name}".encode(errors="replace")
-    symbols = (symbol for symbol in elf.symbols.containing(mangled) if symbol.type == STT_FUNC)
+    whole = (symbol for symbol in elf.symbols.containing(mangled) if "." not in symbol.name)  # no clone or cold part
+    symbols = (symbol for symbol in whole if symbol.type == STT_FUNC)
     if found := next((symbol for symbol in symbols if symbol.name.startswith("_Z") and symbol.is_defined), None):
         return f"{why}; for a C++ function, give its symbol, as in --define {name}={found.name}"
     hint = near_names([elf], name)

@@ -165,7 +165,7 @@ class ProcessPatches(PatchTarget):
             raise RefusedError(
                 f"{self.name}: cannot run {', '.join(needs.run_by_loader)}: a live patch can have no constructor or "
                 "destructor, as no thread is known to be free to run one; make the fix's variables plain, or static "
-                "within a function"
+                "within a function, and do not include <iostream>"
             )
         return self._space_for(self._modules[elf], needs).region
 
