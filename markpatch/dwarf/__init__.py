@@ -1,1 +1,1 @@
-"""Reads source lines, inlining and function signatures from DWARF, with pyelftools."""
+"""Reads source lines, inlining and function signatures from DWARF, with libdw (libdw.py)."""

@@ -6,6 +6,7 @@ attachments.py      plans what it changes in one process.
 matcher.py          finds the markers, USDT probes and functions that `attach` is to switch on.
 channel_backend.py  has the runtime record instead, where ptrace is forbidden.
 monitor.py          calls `attach` again after a dlopen or an exec, from a thread of its own.
+patch_stacks.py     lets --stack pass through the code of live patches.
 detach.py           puts every process back as it was.
 
 A root is the command, or a process that --pid names. A process has joined a trace once it has mapped the trace's

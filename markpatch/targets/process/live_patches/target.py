@@ -59,7 +59,7 @@ class AlreadyPatchedError(RefusedError):
 
 
 class ProcessPatches(PatchTarget):
-    """Builds one request for one process. `build_for_process` makes one."""
+    """Builds one request for one process. `patch_process` makes one."""
 
     def __init__(self, target: ProcessTarget, request: PatchRequest, pattern: str | None, waits: bool) -> None:
         """Only the modules that match `pattern` are searched. `waits` is as for `PatchSwitch`."""
