@@ -1,4 +1,7 @@
-"""The numbers of the DWARF standard that markpatch uses, without their `DW_TAG_` and similar prefixes."""
+"""The constants of DWARF that markpatch uses, without their `DW_TAG_` and similar prefixes."""
+
+NORMAL_CALL = 1  # DW_CC_normal
+LTO_UNIT = "<artificial>"  # the name that gcc gives a unit which link-time optimisation has made
 
 
 class Tag:

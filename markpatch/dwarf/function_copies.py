@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from ctypes import byref
 
 from markpatch.classes import NamedTuple
-from markpatch.dwarf.constants import At
+from markpatch.dwarf.constants import LTO_UNIT, At
 from markpatch.dwarf.debug_info import DebugInfo
 from markpatch.dwarf.entries import Entry
 from markpatch.dwarf.functions import is_by_gcc, is_in_assembly, original_of
@@ -20,7 +20,6 @@ from markpatch.dwarf.lines import SourceLine, called_at, declared_at
 from markpatch.dwarf.name_search import NameSearch
 from markpatch.names import bare_name
 
-_LTO_UNIT = "<artificial>"
 _WAS_INLINED = 1, 3  # DW_INL_inlined and DW_INL_declared_inlined
 
 
@@ -100,7 +99,7 @@ class FunctionCopies:
     def _optimized_together(self) -> list[Entry]:
         """The units that may come from link-time optimization. Only gcc marks those."""
         units = map(self._info.contents_of, self._info.units)
-        return [unit for unit in units if unit.name == _LTO_UNIT or not is_by_gcc(unit)]
+        return [unit for unit in units if unit.name == LTO_UNIT or not is_by_gcc(unit)]
 
 
 def is_same_function(first: Entry, second: Entry) -> bool:
@@ -115,7 +114,7 @@ def is_same_function(first: Entry, second: Entry) -> bool:
 
 def says_inlined(function: Entry) -> bool | None:
     """Return whether gcc has inlined a function in its own unit, even if no code is left of that. None if unknown."""
-    if not is_by_gcc(function) or function.unit.name == _LTO_UNIT:
+    if not is_by_gcc(function) or function.unit.name == LTO_UNIT:
         return None
     return original_of(function).number(At.INLINE) in _WAS_INLINED
 
@@ -125,7 +124,7 @@ def merged_names(function: Entry) -> set[str]:
 
     Such a function is defined, and has neither code of its own nor copies.
     """
-    if not is_by_gcc(function) or function.unit.name == _LTO_UNIT:
+    if not is_by_gcc(function) or function.unit.name == LTO_UNIT:
         return set()
     functions = function.unit.functions()
     codeless = {each for each in functions if not each.has(At.INLINE) and not each.ranges()}

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ctypes import byref
 from typing import Literal
 
-from markpatch.dwarf.constants import At
+from markpatch.dwarf.constants import LTO_UNIT, At
 from markpatch.dwarf.debug_info import DebugInfo
 from markpatch.dwarf.entries import Entry
 from markpatch.dwarf.functions import original_of
@@ -17,7 +17,6 @@ from markpatch.dwarf.lines import declared_at
 Inlining = Literal["no", "yes", "maybe"]
 
 _MOST_SEARCHED = 2 << 20  # bytes; all the units of a larger file would take too long to search
-_LTO_UNIT = "<artificial>"
 _MOST_CALLS = 16  # This many inlined calls of one function are looked at.
 _GO_ON, _STOP = 0, 1  # what a visitor returns
 
@@ -37,7 +36,7 @@ class InlinedCalls:
             return "no"
         unit, original = function.unit, original_of(function)
         origins = {original, function.reference(At.ABSTRACT_ORIGIN, is_own=True) or function} - {function}
-        is_from_lto = unit.name == _LTO_UNIT
+        is_from_lto = unit.name == LTO_UNIT
         if (not is_from_lto or self._is_small) and any(_is_inlined_in(unit, origin) for origin in origins):
             return "yes"
         if not is_from_lto and not _is_shared_by_header(original, unit):
@@ -67,7 +66,7 @@ class InlinedCalls:
 
     @functools.cached_property
     def _lto_units(self) -> list[Entry]:
-        return [unit for unit in self._info.units if unit.name == _LTO_UNIT]
+        return [unit for unit in self._info.units if unit.name == LTO_UNIT]
 
     @functools.cached_property
     def _abstract_functions(self) -> dict[str, list[Entry]]:

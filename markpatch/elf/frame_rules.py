@@ -8,16 +8,9 @@ from collections.abc import Iterator
 from markpatch.classes import NamedTuple
 from markpatch.elf.unwind import DAMAGE, Cursor, DamagedFramesError
 
-REMEMBER_STATE, RESTORE_STATE, DEF_CFA_OFFSET = 0x0A, 0x0B, 0x0E
+REMEMBER_STATE, RESTORE_STATE, DEF_CFA_OFFSET, DEF_CFA_EXPRESSION = 0x0A, 0x0B, 0x0E, 0x0F
 
-_NOP, _DEF_CFA, _DEF_CFA_REGISTER, _DEF_CFA_EXPRESSION, _DEF_CFA_SF, _DEF_CFA_OFFSET_SF = (
-    0,
-    0x0C,
-    0x0D,
-    0x0F,
-    0x12,
-    0x13,
-)
+_NOP, _DEF_CFA, _DEF_CFA_REGISTER, _DEF_CFA_SF, _DEF_CFA_OFFSET_SF = 0, 0x0C, 0x0D, 0x12, 0x13
 _ADVANCE, _OFFSET, _RESTORE = 0x40, 0x80, 0xC0  # their first operand is in their low six bits
 _ADVANCES = (_ADVANCE, 0x02, 0x03, 0x04)
 _SAVES = (_OFFSET, 0x05, 0x11)  # of a register at an offset from the frame address
@@ -33,7 +26,7 @@ _OPERANDS = {
     0x02: "B",
     0x03: "H",
     0x04: "I",
-    _DEF_CFA_EXPRESSION: "e",
+    DEF_CFA_EXPRESSION: "e",
     _DEF_CFA_OFFSET_SF: "s",
 }
 
@@ -104,7 +97,7 @@ class FrameInterpreter:
             state = state._replace(saved=state.saved | {operands[0]: operands[1] * self._data_unit})
         elif opcode in _OTHER_REGISTER_RULES:
             state = state._replace(saved=state.saved | {operands[0]: None})
-        elif opcode == _DEF_CFA_EXPRESSION:
+        elif opcode == DEF_CFA_EXPRESSION:
             state = state._replace(register=None)
         if opcode in (_DEF_CFA, _DEF_CFA_SF, _DEF_CFA_REGISTER):
             state = state._replace(register=operands[0])

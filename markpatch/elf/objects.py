@@ -27,7 +27,7 @@ _PADDING = 16  # the nops that follow each section of code, as a linker's would
 _STUB = 4  # the bytes between the places that branches to imported functions lead to
 _READ_ONLY_ONCE_LINKED = (".data.rel.ro", ".data..ro_after_init", ".init_array", ".fini_array", ".ctors", ".dtors")
 _ANCHORS = (STT_SECTION, STT_NOTYPE, STT_OBJECT)  # a function's symbol would add its mode bit
-_GOT_SYMBOL = "_GLOBAL_OFFSET_TABLE_"
+GOT_SYMBOL = "_GLOBAL_OFFSET_TABLE_"
 
 
 class ObjectRelocation(NamedTuple):
@@ -224,7 +224,7 @@ class ObjectFile(ElfFile):
     def _locate(self, index: int, section: int, value: int) -> int:
         """Return the made-up address of a symbol, from its index, its section number and its stored value."""
         if index and section in (headers.SHN_UNDEF, headers.SHN_COMMON):
-            if self.own_symbols[index].name == _GOT_SYMBOL:
+            if self.own_symbols[index].name == GOT_SYMBOL:
                 return self.got
             return self._imports_start + _PAGE * bisect.bisect_left(self._imported, index)
         if section == headers.SHN_XINDEX:

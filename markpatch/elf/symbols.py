@@ -16,6 +16,7 @@ from markpatch.elf.headers import TextBudget, text_at
 STT_NOTYPE, STT_OBJECT, STT_FUNC, STT_SECTION, STT_FILE, STT_TLS, STT_GNU_IFUNC = 0, 1, 2, 3, 4, 6, 10
 GLOBAL = 1 << 4  # the binding STB_GLOBAL, as it is stored in st_info
 _STB_WEAK = 2
+WEAK = _STB_WEAK << 4  # as it is stored in st_info
 ENTRY = {4: struct.Struct("<IIIBBH"), 8: struct.Struct("<IBBHQQ")}  # the layout of a symbol, by pointer size
 SIZE_FIELD = {4: 8, 8: 16}  # the offset of st_size in a symbol, by pointer size
 _TYPE_OF = bytes(info & 15 for info in range(256))

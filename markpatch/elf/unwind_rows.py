@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from markpatch.classes import NamedTuple
 from markpatch.elf.frame_rules import (
+    DEF_CFA_EXPRESSION,
     REMEMBER_STATE,
     RESTORE_STATE,
     FrameInstruction,
@@ -16,7 +17,6 @@ from markpatch.elf.unwind import DAMAGE, Cursor, DamagedFramesError, FrameDescri
 
 WordReader = Callable[[int], int]  # gives the word at an address, or raises KeyError
 
-_DEF_CFA_EXPRESSION = 0x0F
 _UNDEFINED, _SAME_VALUE, _REGISTER, _EXPRESSION, _VAL_EXPRESSION = 0x07, 0x08, 0x09, 0x10, 0x16
 _RESTORES, _OFFSETS, _VAL_OFFSETS = (0xC0, 0x06), (0x80, 0x05, 0x11), (0x14, 0x15)
 _REGISTER_RULES = (_UNDEFINED, _SAME_VALUE, _REGISTER, _EXPRESSION, _VAL_EXPRESSION, *_OFFSETS, *_VAL_OFFSETS)
@@ -109,7 +109,7 @@ def row_at(description: FrameDescription, offset: int) -> UnwindRow:
             remembered.append((dict(rules), expression))
         elif opcode == RESTORE_STATE and remembered:
             rules, expression = remembered.pop()
-        elif opcode == _DEF_CFA_EXPRESSION:
+        elif opcode == DEF_CFA_EXPRESSION:
             expression = instruction
         elif opcode in _REGISTER_RULES:
             rules[instruction.operands[0]] = instruction

@@ -1,6 +1,6 @@
 """The fixes of one patch, in an object file or a kernel module. They are not linked: that is left to the linker.
 
-This plans the way into each wrapper, and decides what each name of the fixes stands for. The target then merges the
+This plans the way into each wrapper, and binds the names of the fixes (object_names.py). The target then merges the
 fixes' sections into the file (targets/objects/fix_merging.py).
 """
 
@@ -15,19 +15,20 @@ from markpatch.arch.code import ENCODERS
 from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile, map_file
-from markpatch.elf.objects import ObjectFile, ObjectRelocation
-from markpatch.elf.symbols import STT_FUNC, STT_OBJECT, STT_TLS, Symbol
+from markpatch.elf.objects import GOT_SYMBOL, ObjectFile, ObjectRelocation
+from markpatch.elf.symbols import STT_FUNC, STT_TLS, Symbol
 from markpatch.errors import RefusedError
 from markpatch.model import Call, Marker
 from markpatch.names import printable
 from markpatch.patching.code_buffer import CodeBuffer
 from markpatch.patching.copies.named_functions import NamedFunctions
 from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX, Fixes, read_fixes
-from markpatch.patching.fixes.sections import FRAMES, why_refused
+from markpatch.patching.fixes.sections import FRAMES, lacks_landing_pads, why_refused
 from markpatch.patching.insertions import Insertion, Payload
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.linked_fixes import signature_checker
-from markpatch.patching.places import definitions, find_place
+from markpatch.patching.object_names import ObjectNames, OwnPlace, is_in_group
+from markpatch.patching.places import definitions
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import AddedCode, Step
 from markpatch.patching.target import CodeSpace
@@ -40,15 +41,6 @@ if TYPE_CHECKING:
     from markpatch.patching.named_patch import PatchRequest, PatchTarget
 
 _BY_KBUILD = "a fix for a kernel module must be an object file that the kernel's own build has made"
-_GOT_SYMBOL = "_GLOBAL_OFFSET_TABLE_"
-
-
-class OwnPlace(NamedTuple):
-    """A place in the file that is patched, to which no global symbol leads."""
-
-    section: int
-    offset: int  # with any mode bit
-    type: int  # of a symbol for it
 
 
 class FixMerge(NamedTuple):
@@ -218,10 +210,7 @@ class ObjectFixes:
             if why := why_refused(section):
                 yield f"{fix.path}: its section {printable(section.name)} cannot be merged: {why}"
         if pads and elf.needs_landing_pads and not fix.needs_landing_pads:
-            yield (
-                f"{fix.path}: has no landing pads, which {elf.path} needs for {pads.name}; "
-                f"compile it with {elf.architecture.static_linking.landing_pad_flag}"
-            )
+            yield lacks_landing_pads(fix, elf, pads)
         if elf.is_kernel_module and (sign := _sign_of_user_space(fix, elf)):
             yield f"{fix.path}: has {sign}; {_BY_KBUILD}"
 
@@ -248,7 +237,7 @@ class ObjectFixes:
         """Compare a wrapper's signature with its function's, and note that function. Raises RefusedError."""
         assert isinstance(wrapped, WrappedFunction)
         name, elf, function = wrapped
-        if self._is_in_group(self._elf.section_at(function.entry) or 0):
+        if is_in_group(self._elf, self._elf.section_at(function.entry) or 0):
             raise refusal(
                 elf, name, "other files may have it too, and the linker keeps one copy; patch the linked file"
             )
@@ -264,13 +253,14 @@ class ObjectFixes:
         used = {symbol.name: fix for fix, symbol in symbols if symbol.name not in defined}
         known = {*used, *self._fixes.wrapped, *(name.removeprefix(REAL_PREFIX) for name in used)}
         refusals = [f"--define {name}: no fix has that name" for name in self._defines if name not in known]
+        own_names = ObjectNames(self._code_map, self._defines)
         for name, fix in used.items():
             plain = name.removeprefix(REAL_PREFIX)
             if plain in self._imports:
                 self._names[name] = plain if plain != name else WRAP_PREFIX + name
             elif plain == name or plain not in self._fixes.wrapped:  # Otherwise `finish` knows it.
                 try:
-                    self._names[name] = self._meaning_of(name if name in self._defines else plain)
+                    self._names[name] = own_names.meaning_of(name if name in self._defines else plain)
                 except RefusedError as error:
                     refusals.append(f"{fix.path}: cannot bind '{printable(name)}': {error}")
         if refusals:
@@ -278,56 +268,8 @@ class ObjectFixes:
         if self._signatures:
             self._signatures.check_other_names()
 
-    def _meaning_of(self, name: str) -> OwnPlace | str:
-        """Return a global name for the linker, or else a place in the file. Raises RefusedError."""
-        elf, place = self._elf, self._defines.get(name, name)
-        symbols = elf.symbols.named(place) if isinstance(place, str) else []
-        if isinstance(place, str) and any(not symbol.is_local for symbol in symbols):
-            return place
-        own = [each for each in definitions(elf, place) if not elf.is_from_fix(each)] if isinstance(place, str) else []
-        if len(own) == 1:
-            if name not in self._defines:
-                self._check_convention(own[0])
-            return self._own_place(own[0].section, own[0].value, own[0].type)
-        if name not in self._defines:
-            if own:
-                raise RefusedError(f"{elf.path} has {len(own)} statics of that name; choose with --define {name}=PLACE")
-            if copies := elf.symbols.starting_with(name.encode(errors="replace") + b"."):
-                raise RefusedError(
-                    f"{elf.path} has only {printable(copies[0].name)}; say so with --define {name}=PLACE"
-                )
-            return name
-        address = find_place(elf.path, [elf], place, may_be_data=True).address
-        if elf.is_code(address) and elf.symbols.mapping_at(address) != "d":
-            return self._own_place(elf.section_at(address) or 0, address | ISAS[elf.isa_at(address)].mode_bit, STT_FUNC)
-        return self._own_place(elf.section_at(address) or 0, address, STT_OBJECT)
-
-    def _own_place(self, index: int, pointer: int, type: int) -> OwnPlace:
-        if not 0 < index < self._elf.section_count or self._is_in_group(index):
-            raise RefusedError(f"it is in no section of {self._elf.path} that the linker is sure to keep")
-        section = self._elf.sections[index]
-        return OwnPlace(index, pointer - section.address, STT_TLS if section.flags & headers.SHF_TLS else type)
-
-    def _check_convention(self, symbol: Symbol) -> None:
-        """Raise RefusedError if a static function does not take its arguments where the ABI puts them."""
-        architecture = self._elf.architecture
-        if symbol.type == STT_FUNC and (attribute := architecture.static_linking.private_convention):
-            from markpatch.patching.fixes.conventions import takes_register_arguments
-
-            is_private = takes_register_arguments(
-                self._code_map.program, architecture.instruction_sets[0], symbol.value
-            )
-            if is_private and not self._elf.is_kernel_module:  # There, every function takes them so.
-                raise RefusedError(
-                    f"it is static, and the compiler has moved its arguments into registers; declare it {attribute}, "
-                    f"and say so with --define {symbol.name}={symbol.name}"
-                )
-
-    def _is_in_group(self, index: int) -> bool:
-        return bool(self._elf.sections[index].flags & headers.SHF_GROUP)
-
     def _is_new_import(self, name: str) -> bool:
-        is_known = name == _GOT_SYMBOL or name.startswith(WRAP_PREFIX) or self._elf.symbols.named(name)
+        is_known = name == GOT_SYMBOL or name.startswith(WRAP_PREFIX) or self._elf.symbols.named(name)
         return not is_known and any(name in _referenced(fix) for fix in self._fixes.objects)
 
 

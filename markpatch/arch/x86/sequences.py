@@ -18,7 +18,7 @@ from markpatch.arch.sequences import (
 )
 from markpatch.arch.syntax import Fragment, Reference
 from markpatch.arch.x86 import syntax
-from markpatch.arch.x86.flags import ALL_FLAGS, flag_use
+from markpatch.arch.x86.condition_flags import ALL_FLAGS, flag_use
 from markpatch.arch.x86.linking import DISTANCE
 from markpatch.arch.x86.operands import REGISTERS
 from markpatch.arch.x86.statements import IntelOperand, IntelStatement

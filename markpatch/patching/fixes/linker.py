@@ -10,7 +10,7 @@ from markpatch.patching.fixes.placed import FIRST_DESTRUCTOR, LAST_CONSTRUCTOR, 
 from markpatch.patching.fixes.reading import Fixes
 from markpatch.patching.fixes.references import References
 from markpatch.patching.fixes.resolver import NameResolver
-from markpatch.patching.fixes.sections import CONSTRUCTORS, DESTRUCTORS, MOST_BYTES, FixObject
+from markpatch.patching.fixes.sections import CONSTRUCTORS, DESTRUCTORS, MOST_BYTES, FixObject, lacks_landing_pads
 from markpatch.patching.fixes.space import PERSONALITY_ROUTINES, LinkNeeds, LinkSpace, LinkTarget
 from markpatch.patching.instructions import CodeMap
 
@@ -74,10 +74,7 @@ class FixLinker:
         """Yield each reason why an object file as a whole does not suit the target."""
         elf, pads = self._elf, self._elf.architecture.landing_pads
         if pads and elf.needs_landing_pads and not owner.elf.needs_landing_pads and owner.branches_inside:
-            yield (
-                f"{owner.path}: has no landing pads, which {elf.path} needs for {pads.name}; "
-                f"compile it with {elf.architecture.static_linking.landing_pad_flag}"
-            )
+            yield lacks_landing_pads(owner.elf, elf, pads)
         if owner.has_calls and not owner.has_unwind_rules and self._uses_exceptions():
             yield (
                 f"{owner.path}: has no unwind tables, so an exception of {elf.path} that reached it would end the "

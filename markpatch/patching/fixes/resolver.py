@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from markpatch.classes import NamedTuple
 from markpatch.elf import headers
+from markpatch.elf.objects import GOT_SYMBOL
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_TLS, Symbol
 from markpatch.errors import RefusedError
 from markpatch.names import printable
@@ -30,7 +31,7 @@ from markpatch.regexes import regex
 if TYPE_CHECKING:
     from markpatch.patching.fixes.archives import HelperArchives
 
-_GOT_SYMBOL, _HANDLE_SYMBOL = "_GLOBAL_OFFSET_TABLE_", "__dso_handle"
+_HANDLE_SYMBOL = "__dso_handle"
 _ALIASES = {"__stack_chk_fail_local": "__stack_chk_fail"}  # libc_nonshared.a has the first, which calls the second
 _STANDARD_LIBRARYS = regex(r"_Z(GV)?Z*N?K?(St|9__gnu_cxx)")  # Its inline variables only cache constants.
 _LARGEST_COMMON_ALIGNMENT = 1 << 16
@@ -112,7 +113,7 @@ class NameResolver:
         """Return what a global name stands for, or None if it is weak and nothing has it."""
         if own := self._globals.get(name):
             return self._preferred_to(own) or self._in_object(*own)
-        if name == _GOT_SYMBOL:
+        if name == GOT_SYMBOL:
             return GotOrigin()
         if name == _HANDLE_SYMBOL and name not in self._defines:
             return self._handle()

@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Iterator
 
+from markpatch.arch.interface import LandingPads
 from markpatch.arch.linking import Formula, RelocationKind
 from markpatch.classes import NamedTuple
 from markpatch.elf import headers
+from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import SHF_ALLOC, SHF_EXECINSTR, SHF_WRITE, Section
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import STT_FILE, STT_FUNC, STT_SECTION, Symbol
@@ -185,3 +187,11 @@ def why_refused(section: Section) -> str | None:
     if any(name == known or name.startswith(f"{known}.") for known in _START_UP_CODE):
         return "it would not be run; use __attribute__((constructor))"
     return "it is compressed" if flags & headers.SHF_COMPRESSED else None
+
+
+def lacks_landing_pads(fix: ObjectFile, target: ElfFile, pads: LandingPads) -> str:
+    """Return the message for a fix that was compiled without the landing pads which its target needs."""
+    return (
+        f"{fix.path}: has no landing pads, which {target.path} needs for {pads.name}; "
+        f"compile it with {target.architecture.static_linking.landing_pad_flag}"
+    )

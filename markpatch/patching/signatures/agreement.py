@@ -6,7 +6,7 @@ Names and qualifiers never matter, nor does what a pointer leads to. What matter
 from markpatch.arch.calling_convention import CallingConvention, RecordPassing
 from markpatch.classes import NamedTuple
 from markpatch.dwarf.classes import is_passed_by_reference
-from markpatch.dwarf.constants import At, Tag
+from markpatch.dwarf.constants import NORMAL_CALL, At, Tag
 from markpatch.dwarf.entries import Entry
 from markpatch.dwarf.functions import is_in_c, is_variadic, parameters_of
 from markpatch.dwarf.types import Category, Type
@@ -14,7 +14,6 @@ from markpatch.probes.values.passing import plain_record_kind
 
 _POINTERS = Category.POINTER, Category.REFERENCE
 _INT_SIZE = 4
-_NORMAL_CALL = 1  # DW_CC_normal
 _MOST_TYPEDEFS = 16
 
 
@@ -39,7 +38,7 @@ def signature_of(function: Entry, pointer_size: int) -> Signature:
         parameters if is_prototyped or not function.flag(At.DECLARATION, is_own=True) else None,
         is_prototyped and is_variadic(function),
         is_prototyped,
-        function.number(At.CALLING_CONVENTION) or _NORMAL_CALL,
+        function.number(At.CALLING_CONVENTION) or NORMAL_CALL,
     )
 
 

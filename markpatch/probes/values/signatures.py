@@ -1,7 +1,7 @@
 """Knows how far a function can be trusted to take its arguments and give its result as its declaration says."""
 
 from markpatch.arch.code import STUBS
-from markpatch.dwarf.constants import At
+from markpatch.dwarf.constants import NORMAL_CALL, At
 from markpatch.dwarf.entries import Entry
 from markpatch.dwarf.functions import is_by_gcc, parameters_of
 from markpatch.model import IsaName
@@ -12,7 +12,6 @@ from markpatch.probes.values.storage import Computed, Constant, Lost
 from markpatch.regexes import regex
 
 CHANGED_AT_ONCE = Lost("the function changes it before its first instruction")
-_NORMAL_CALL = 1  # DW_CC_normal
 _OPTIMIZATION = regex(r" -O(\S*)")
 _CLANG_BEFORE_15 = regex(r"clang version (\d|1[0-4])\.")  # It does not mark a function that it has changed.
 
@@ -32,7 +31,7 @@ def follows_convention(function: Entry, symbol: str, isa: IsaName) -> bool:
 
     clang may change a static one. gcc renames one that it changes, except to pass in registers where no others do.
     """
-    is_normal = function.number(At.CALLING_CONVENTION) in (None, _NORMAL_CALL)
+    is_normal = function.number(At.CALLING_CONVENTION) in (None, NORMAL_CALL)
     is_kept = function.flag(At.EXTERNAL) or (is_by_gcc(function) and bool(STUBS[isa].convention.integers))
     return is_normal and (is_kept or is_unoptimized(function)) and not has_other_parameters(symbol)
 
@@ -58,7 +57,7 @@ def possibly_assigned(function: Entry, parameters: dict[str, TypedObject]) -> di
 
 def keeps_result(function: Entry, symbol: str) -> bool:
     """Return whether a function still gives its result, which a compiler may drop if no caller uses it."""
-    if may_lack_result(symbol) or function.number(At.CALLING_CONVENTION) not in (None, _NORMAL_CALL):
+    if may_lack_result(symbol) or function.number(At.CALLING_CONVENTION) not in (None, NORMAL_CALL):
         return False
     is_unmarked = _CLANG_BEFORE_15.search(function.unit.text(At.PRODUCER) or "") and not function.flag(At.EXTERNAL)
     return not is_unmarked or is_unoptimized(function)

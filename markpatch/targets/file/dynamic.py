@@ -10,7 +10,7 @@ import struct
 from markpatch.elf import headers
 from markpatch.elf import relocations as dt
 from markpatch.elf.file import ElfFile
-from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FUNC, STT_GNU_IFUNC, STT_OBJECT, pack_symbol
+from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FUNC, STT_GNU_IFUNC, STT_OBJECT, WEAK, pack_symbol
 from markpatch.elf.versions import UNVERSIONED
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
@@ -21,7 +21,6 @@ from markpatch.targets.file.version_needs import VersionNeeds
 MOST_IMPORTS = 8  # by `import_function`, whose pointers the editor holds
 SPARE_ENTRIES = 24  # in a copy of the dynamic section; those left over serve later extensions
 _DF_BIND_NOW, _DF_1_NOW = 8, 1
-_WEAK = 2 << 4
 # glibc adds the load address to these entries, in place.
 _REBASED = (
     *(dt.DT_HASH, dt.DT_GNU_HASH, dt.DT_STRTAB, dt.DT_SYMTAB, dt.DT_VERSYM),
@@ -175,7 +174,7 @@ class DynamicEditor:
         same = [symbol for symbol in elf.dynamic_symbols.named(name) if not symbol.is_defined]
         if same and dt.DT_VERSYM in elf.dynamic:
             version = int.from_bytes(elf.read(elf.dynamic[dt.DT_VERSYM] + 2 * same[0].position, 2), "little")
-        self.relocate(address, elf.architecture.relocations.got, self._add_symbol(name, _WEAK | kind, version), 0)
+        self.relocate(address, elf.architecture.relocations.got, self._add_symbol(name, WEAK | kind, version), 0)
 
     def _add_symbol(self, name: str, info: int, version: int) -> int:
         """Add an undefined symbol with a version index, and return its own index."""

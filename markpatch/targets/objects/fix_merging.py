@@ -15,20 +15,20 @@ from markpatch.elf import headers
 from markpatch.elf.headers import Section
 from markpatch.elf.objects import FIX_SECTION_MARK, ObjectFile
 from markpatch.elf.relocations import Relocation, RelocationTable
-from markpatch.elf.symbols import ENTRY, STT_FILE, STT_FUNC, STT_NOTYPE, STT_SECTION, Symbol, pack_symbol
+from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FILE, STT_FUNC, STT_NOTYPE, STT_SECTION, WEAK, Symbol, pack_symbol
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
 from markpatch.names import printable
 from markpatch.patching.fixes.reading import WRAP_PREFIX
 from markpatch.patching.fixes.sections import CONSTRUCTORS, DESTRUCTORS, FRAMES
-from markpatch.patching.object_fixes import FixMerge, OwnPlace
+from markpatch.patching.object_fixes import FixMerge
+from markpatch.patching.object_names import OwnPlace
 from markpatch.targets.objects.changes import NewSymbol, ObjectChanges
 from markpatch.targets.objects.merging import SHF_LINK_ORDER, with_sections_appended
 from markpatch.targets.objects.tables import NewSection, new_sections, packed_relocations
 
 _ORDINARY = (".text", ".data", ".rodata", ".bss", ".tdata", ".tbss", ".gcc_except_table", ".init.", ".exit.")
 _SHF_MERGE = 0x10
-_WEAK, _GLOBAL = 2 << 4, 1 << 4
 
 
 class _MergedSection(NamedTuple):
@@ -225,7 +225,7 @@ class _FixMerger:
         table = bytearray(contents)
         for index, (symbol, home) in self._globals.items():
             start = self._index_of(index) * ENTRY[size].size
-            info = (_WEAK if home or symbol.is_weak else _GLOBAL) | symbol.type
+            info = (WEAK if home or symbol.is_weak else GLOBAL) | symbol.type
             section, value = (home.section, home.offset + symbol.value) if home else (symbol.section, symbol.value)
             entry = pack_symbol(
                 size, int.from_bytes(table[start : start + 4], "little"), info, section, value, symbol.size
