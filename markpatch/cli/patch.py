@@ -6,9 +6,9 @@ from typing import Any
 import markpatch
 from markpatch.allocator import keep_freed_memory
 from markpatch.cli.common.collector import making_lasting_objects
-from markpatch.cli.common.edits import destination
-from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arguments, report_patch
+from markpatch.cli.common.edits import destination, report_patch
 from markpatch.cli.common.options import Verbs
+from markpatch.cli.common.patch_options import TARGET_USAGE, add_target, live_arguments
 from markpatch.cli.common.terminal import counted
 
 _USAGE = f"""%(prog)s TARGET [--name NAME] [--json] [--with FIX]... [--define SYMBOL=PLACE]... [--ignore-copies]

@@ -3,9 +3,9 @@
 import argparse
 
 import markpatch
-from markpatch.cli.common.edits import destination
-from markpatch.cli.common.live_options import TARGET_USAGE, add_target, live_arguments, report_patch
+from markpatch.cli.common.edits import destination, report_patch
 from markpatch.cli.common.options import Verbs
+from markpatch.cli.common.patch_options import TARGET_USAGE, add_target, live_arguments
 
 
 def register(verbs: Verbs) -> None:

@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from markpatch.cli.common.terminal import styled
-from markpatch.model import Edit
+import markpatch
+from markpatch.cli.common.terminal import print_json, say, say_all, styled
+from markpatch.model import Edit, Outcome
 
 _MOST_BYTES = 16
 _STYLES = {"-": "red", "+": "green"}
@@ -56,3 +57,21 @@ def _print_whole(sign: str, data: bytes, text: str) -> None:
     shown = data.hex(" ") if len(data) <= _MOST_BYTES else f"({len(data)} bytes)"
     if data:
         print(styled(f"  {sign} {shown:<23}  {text}".rstrip(), _STYLES[sign]))
+
+
+def report_patch(arguments: argparse.Namespace, outcome: Outcome, summary: str) -> None:
+    """Print what `patch` or `revert` has done: as JSON, as the plan of a dry run, or else in a few words."""
+    if arguments.json:
+        print_json(markpatch.patch_document(outcome, arguments.dry_run))
+    elif arguments.dry_run and outcome.edits:
+        print_plan(outcome.edits)
+    else:
+        say(f"{_target_name(arguments, outcome)}: {summary}")
+    say_all(outcome.notices)
+
+
+def _target_name(arguments: argparse.Namespace, outcome: Outcome) -> str:
+    """Name what has been changed, for the summary."""
+    if not (processes := outcome.processes):
+        return str((outcome.edits and arguments.output) or arguments.file)
+    return f"process{'es' * (len(processes) > 1)} {', '.join(map(str, processes))}"

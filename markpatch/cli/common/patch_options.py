@@ -1,12 +1,10 @@
-"""The arguments that say what `patch` and `revert` act on: a file, or running processes. And their report."""
+"""The arguments that say what `patch` and `revert` act on: a file, or running processes."""
 
 import argparse
 from typing import Any
 
-import markpatch
-from markpatch.cli.common.edits import add_destination, print_plan
+from markpatch.cli.common.edits import add_destination
 from markpatch.cli.common.options import add_children, add_despite_seccomp, add_pid, only_one
-from markpatch.cli.common.terminal import print_json, say, say_all
 from markpatch.errors import MarkpatchError
 
 TARGET_USAGE = """TARGET  FILE (-o OUT | --in-place | --dry-run)
@@ -57,21 +55,3 @@ def live_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     if not (arguments.output or arguments.in_place or arguments.dry_run):
         raise MarkpatchError(f"{arguments.file}: say where the result goes: -o OUT, --in-place or --dry-run")
     return {}
-
-
-def report_patch(arguments: argparse.Namespace, outcome: markpatch.Outcome, summary: str) -> None:
-    """Print what `patch` or `revert` has done: as JSON, as the plan of a dry run, or else in a few words."""
-    if arguments.json:
-        print_json(markpatch.patch_document(outcome, arguments.dry_run))
-    elif arguments.dry_run and outcome.edits:
-        print_plan(outcome.edits)
-    else:
-        say(f"{_target_name(arguments, outcome)}: {summary}")
-    say_all(outcome.notices)
-
-
-def _target_name(arguments: argparse.Namespace, outcome: markpatch.Outcome) -> str:
-    """Name what has been changed, for the summary."""
-    if not (processes := outcome.processes):
-        return str((outcome.edits and arguments.output) or arguments.file)
-    return f"process{'es' * (len(processes) > 1)} {', '.join(map(str, processes))}"
