@@ -30,7 +30,7 @@ from markpatch.patching.insertions import Insertion
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.located_patches import LocatedPatch, PatchAtPlace, locate_patch
 from markpatch.patching.patch_layouts import layout_of
-from markpatch.patching.places import Spot, definitions, find_place, place_text
+from markpatch.patching.places import Spot, find_place, place_text
 from markpatch.patching.planner import Plan, plan_all
 from markpatch.patching.site_finder import RunningCode
 from markpatch.patching.steps import Step
@@ -92,18 +92,8 @@ class PatchTarget(abc.ABC):
         return find_place(self.name, self.files(), place, may_be_data)
 
     def file_for_fixes(self, wrapped: Sequence[str], defines: Mapping[str, str | int]) -> ElfFile:
-        """Return the file that is to hold the fixes which wrap some functions. Raises RefusedError.
-
-        That is the first file if it defines or imports one of them. Otherwise it is the first that defines one, and
-        failing that the first that imports one.
-        """
-        files = self.files()
-        if len(files) > 1 and (places := [defines[name] for name in wrapped if name in defines]):
-            return self.find(places[0]).elf
-        if len(files) == 1 or files[0].imports(*wrapped):
-            return files[0]
-        defining = (elf for elf in files if any(definitions(elf, name) for name in wrapped))
-        return next(defining, None) or next((elf for elf in files if elf.imports(*wrapped)), files[0])
+        """Return the linked file for the fixes that wrap some functions. Only a process has a choice, or refuses."""
+        return self.files()[0]
 
     def image_of(self, elf: ElfFile) -> Image:
         """Return what will be changed for one of the files: the file itself, or the module that a process has of it."""
