@@ -1,5 +1,6 @@
 """Tells from a linked file's code whether it installs a seccomp filter."""
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -16,6 +17,13 @@ _LIBRARY_FUNCTIONS = ("seccomp_load", "minijail_enter")
 _MOST_INSTRUCTIONS = 48  # from loading a call's first argument to the call; the filter may be built in between
 _HELPER_LENGTH = 3  # instructions of a helper such as __libc_do_syscall, up to the one that takes the number
 _WRAPPER_SIZE = 128  # bytes of prctl, in which it loads the number of its system call
+
+
+def installs_filter_with_libraries(elf: ElfFile) -> bool:
+    """Return whether a linked file installs a seccomp filter, or any library that it would load on this host."""
+    from markpatch.elf.link_map import LinkMap
+
+    return any(map(installs_filter, [elf, *LinkMap(elf, os.environ).libraries]))
 
 
 def installs_filter(elf: ElfFile) -> bool:

@@ -4,12 +4,11 @@ import functools
 import os
 from collections.abc import Sequence
 
-from markpatch.analysis.seccomp_use import installs_filter
+from markpatch.analysis.seccomp_use import installs_filter, installs_filter_with_libraries
 from markpatch.api import PathLike
 from markpatch.api.common.files import change_file, destination_of
 from markpatch.api.common.process_switches import switch_family
 from markpatch.elf.file import ElfFile
-from markpatch.elf.link_map import LinkMap
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import MarkpatchError
 from markpatch.model import Outcome
@@ -71,9 +70,7 @@ def _installs_filter(target: Target) -> bool:
     """
     files = [image.stored for image in target.images()]
     linked = [file for file in files if isinstance(file, ElfFile) and not isinstance(file, ObjectFile)]
-    if linked and not target.is_running:
-        linked += LinkMap(linked[0], os.environ).libraries
-    return any(installs_filter(file) for file in linked)
+    return any(map(installs_filter if target.is_running else installs_filter_with_libraries, linked))
 
 
 @working("enabling")

@@ -50,8 +50,8 @@ def patch(
         name = os.path.splitext(os.path.basename(fix_paths[0]))[0] if fix_paths else place_text(at_places[0].place)
     if not name:
         raise MarkpatchError(f"{where}: a patch's name cannot be empty")
-    request = PatchRequest(name, at_places, fix_paths, defines or {}, ignore_copies)
-    if path is None or pid is not None or children or module is not None:
+    request = PatchRequest(name, at_places, fix_paths, defines or {}, ignore_copies, despite_seccomp)
+    if path is None or pid is not None or children or module is not None or not wait:
         from markpatch.api.common.live_patches import LiveOptions, patch_processes, process_ids
 
         pids = process_ids(path, pid, has_destination=output is not None or in_place)

@@ -28,7 +28,7 @@ def revert(
 
     For a file, give one of `output`, `in_place` and `dry_run`. `pid` and what follows it are as for `patch`.
     """
-    if path is None or pid is not None or children or module is not None:
+    if path is None or pid is not None or children or module is not None or not wait:
         from markpatch.api.common.live_patches import LiveOptions, process_ids, revert_processes
 
         pids = process_ids(path, pid, has_destination=output is not None or in_place)

@@ -83,6 +83,8 @@ class LinkedFixes:
             raise RefusedError(*refusals)
         self._wrappers.prepare(self._linker)
         self._calls_size = calls.prepare(self._linker) if calls else 0
+        if calls and not request.despite_seccomp:
+            calls.check_seccomp(target.installs_filter)
 
     def _check(self, wrapped: WrappedFunction | WrappedImport) -> None:
         """Compare a wrapper's signature with its function's, and note that function. Raises RefusedError."""

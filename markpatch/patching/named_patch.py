@@ -56,6 +56,7 @@ class PatchRequest(NamedTuple):
     fixes: Sequence[str]  # the paths of C or C++ source files, or of object files
     defines: Mapping[str, str | int]  # the PLACE that a name of the fixes stands for
     ignores_copies: bool
+    despite_seccomp: bool  # the user vouches that any filter allows our own system calls
 
 
 class BuiltPatch(NamedTuple):
@@ -110,6 +111,10 @@ class PatchTarget(abc.ABC):
     @abc.abstractmethod
     def code_space(self, elf: ElfFile, near: int) -> CodeSpace:
         """Return space for the trampoline of the patch site at an address of one of the files."""
+
+    def installs_filter(self) -> bool:
+        """Return whether the target's code, or that of a library which it loads, installs a seccomp filter."""
+        return False
 
     def import_finder(self, elf: ElfFile) -> "ImportFinder":
         """Return what looks up the names that a fix needs, and that one of the files does not import yet."""

@@ -9,7 +9,7 @@ from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.elf.image import Image
 from markpatch.model import Edit, Marker, Pointer
-from markpatch.patching.probe_functions import find_probe
+from markpatch.patching.named_probes import find_probe
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import Step
 from markpatch.probes.probe import UnpatchableError

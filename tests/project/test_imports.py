@@ -28,6 +28,7 @@ ON_DEMAND = (
     *("markpatch.patching.linked_fixes", "markpatch.patching.object_fixes", "markpatch.patching.wrappers"),
     *("markpatch.patching.calls", "markpatch.patching.copies", "markpatch.patching.signatures"),
     "markpatch.analysis.function_uses",
+    "markpatch.analysis.seccomp_use",
     *("markpatch.patching.payloads.rewrites", "markpatch.patching.fixes", "markpatch.targets.file.imports"),
     "markpatch.patching.probes.marker_table",
     *("markpatch.targets.unwind.index", "markpatch.demangling", "markpatch.probes.namesakes"),

@@ -36,7 +36,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 
 def live_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the options for processes as the API's keyword arguments, or none for a file. Refuses a mix of the two."""
+    """Return the options for processes as the API's keyword arguments. With a file, refuses those that need --pid."""
     if arguments.pids and arguments.file is not None:
         raise MarkpatchError(f"{arguments.file}: give either a FILE or --pid")
     if arguments.pids:
@@ -49,9 +49,9 @@ def live_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
         }
     if arguments.file is None:
         raise MarkpatchError("give a FILE, or --pid PID")
-    for option in ("--children", "--module", "--no-wait", "--despite-seccomp"):
+    for option in ("--children", "--module", "--no-wait"):
         if getattr(arguments, option.lstrip("-").replace("-", "_")):
             raise MarkpatchError(f"{option} is for the process that --pid names")
     if not (arguments.output or arguments.in_place or arguments.dry_run):
         raise MarkpatchError(f"{arguments.file}: say where the result goes: -o OUT, --in-place or --dry-run")
-    return {}
+    return {"despite_seccomp": arguments.despite_seccomp}

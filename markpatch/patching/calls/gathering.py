@@ -1,7 +1,7 @@
 """Gathers the `--call` patches of one file, and takes them through the link of its fixes."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from markpatch.arch.code import STUBS
 from markpatch.dwarf.libdw import DebugInfoError
@@ -135,6 +135,15 @@ class Calls:
             self.notices.append(f"{self._elf.path}: --call does not keep errno: {why}")
         self._writer = CallWriter(self._elf, self._jumps)
         return self._writer.code_size
+
+    def check_seccomp(self, installs_filter: Callable[[], bool]) -> None:
+        """After `prepare`: raise RefusedError if the program's filter may kill it for reading an argument."""
+        if (jump := self._writer.first_to_check_memory()) and installs_filter():
+            raise RefusedError(
+                f"{self._elf.path}: the program installs a seccomp filter, which may kill it for the rt_sigprocmask "
+                f"that checks the memory of an argument of '{printable(jump.function)}'; pass only registers and the "
+                "file's own variables, or give --despite-seccomp if the filter allows that call"
+            )
 
     def _find_errno(self, linker: FixLinker) -> ErrnoPlace | None:
         """Return the file's own way to errno, which may be none, or None if the linker provides one."""

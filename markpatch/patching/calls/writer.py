@@ -124,6 +124,16 @@ class CallWriter:
             "", FieldType(TypeKind.UNSIGNED, size), constant(address)._replace(size=size, flags=OPERAND_RELATIVE)
         )
 
+    def first_to_check_memory(self) -> CallJump | None:
+        """Return a call that has to ask the kernel whether the memory of an argument can be read, if there is one."""
+        for jump in self._jumps:
+            for field in (argument.source for argument in jump.arguments):
+                if isinstance(field, Field) and field.location:
+                    loads = len(field.location.offsets) + bool(field.location.flags & OPERAND_MEMORY)
+                    if loads > self._is_in_file(field):
+                        return jump
+        return None
+
     def _is_in_file(self, field: Field) -> bool:
         """Return whether a field's first load is from a fixed place in the file's own memory."""
         location = field.location

@@ -49,6 +49,11 @@ class FilePatches(PatchTarget):
     def code_space(self, elf: ElfFile, near: int) -> CodeSpace:
         return self._target.code_space(elf, near)
 
+    def installs_filter(self) -> bool:
+        from markpatch.analysis.seccomp_use import installs_filter_with_libraries
+
+        return any(map(installs_filter_with_libraries, self.files()))
+
     def import_finder(self, elf: ElfFile) -> ImportFinder:
         from markpatch.targets.file.imports import LibraryImports
 

@@ -12,7 +12,7 @@ from markpatch.elf.symbols import STT_FUNC
 from markpatch.errors import RefusedError
 from markpatch.markers import NO_MARKERS, why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
-from markpatch.patching.probe_functions import find_probe
+from markpatch.patching.named_probes import find_probe
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, Target
 from markpatch.probes.usdt import Declaration
 from markpatch.targets.file.output import Original, write_copy

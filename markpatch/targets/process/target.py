@@ -11,7 +11,7 @@ from markpatch.layouts.dispatcher import DISPATCHER_STATE_SIZE
 from markpatch.markers import EMULATOR, NO_MARKERS, is_emulator
 from markpatch.model import Edit, ExternalPointer, Import, Marker, Pointer
 from markpatch.native.blocks import DISPATCHER
-from markpatch.patching.probe_functions import find_probe
+from markpatch.patching.named_probes import find_probe
 from markpatch.patching.target import Committed, Patch, ProbePatch, Target
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.usdt import Declaration

@@ -1,6 +1,7 @@
 """`--call` runs a function of a fix before an instruction, with the program's values as its arguments."""
 
 import re
+import signal
 
 import pytest
 from support.fixes import fix_object, fixed, output_of
@@ -328,3 +329,29 @@ def test_a_line_with_several_copies_in_a_running_process(tmp_path):
             service.patch(Insert("program.c:4", "nop"))
         service.patch(Call("program.c:4", "note(n)"), fixes=[fix])
         assert service(1) == 4 + 101
+
+
+CONFINED = r"""#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int seen, port = 7;
+__attribute__((noipa)) int serve(const int *request, int id) { return *request + id; }
+int main(void)
+{
+    if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT))
+        return 99;
+    serve(&port, 2);
+    return (int)syscall(SYS_exit, seen);
+}
+"""
+
+
+def test_a_program_that_confines_itself_gets_no_call_that_checks_memory(tmp_path):
+    program = build_text(tmp_path, CONFINED, "-O2", "-g")
+    fix = fix_object(tmp_path, "extern int seen; void note(int number) { seen += number; }")
+    assert run(fixed(program, fix, patches=[Call("serve", "note(id)"), Call("serve", "note(port)")])).returncode == 9
+    arguments = "patch", program, "--with", fix, "--at", "serve", "--call", "note(*request)", "-o", tmp_path / "out"
+    refused = cli(*arguments)
+    assert (refused.status, "seccomp filter" in refused.err, (tmp_path / "out").exists()) == (2, True, False)
+    assert (cli(*arguments, "--despite-seccomp").status, run(tmp_path / "out").returncode) == (0, -signal.SIGKILL)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from markpatch.analysis.go_code import GoCode, is_go
 from markpatch.analysis.loops import may_repeat
+from markpatch.analysis.seccomp_use import installs_filter
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.patch_records import PatchRecord, patch_records
@@ -156,6 +157,9 @@ class ProcessPatches(PatchTarget):
 
     def code_space(self, elf: ElfFile, near: int) -> CodeSpace:
         return self._space_for(self._modules[elf]).region
+
+    def installs_filter(self) -> bool:
+        return any(installs_filter(self._file_of(module)) for module in self._own_modules)
 
     def import_finder(self, elf: ElfFile) -> LoadedSymbols:
         return LoadedSymbols(self._modules[elf], self._own_modules, self._file_of)
