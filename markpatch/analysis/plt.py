@@ -39,13 +39,14 @@ def entry_for(analysis: ProgramAnalysis, name: str) -> int | None:
 def _entries(analysis: ProgramAnalysis, isa: IsaName) -> Iterator[int]:
     """Yield each address at which a PLT entry may start, which is whatever follows a jump.
 
-    Padding is skipped, and so is data, which at best decodes as conditional instructions.
+    Padding is skipped, which may be zeros, and so is data, which at best decodes as conditional instructions.
     """
     for section in analysis.elf.sections:
         address, is_between = section.address, True
         while section.name.startswith(".plt") and address < section.address + section.size:
             instruction = analysis.program.instruction(isa, address)
-            if instruction and instruction.condition is None and not instruction.traits & Trait.PADDING:
+            is_padding = instruction and (instruction.traits & Trait.PADDING or not any(instruction.code))
+            if instruction and instruction.condition is None and not is_padding:
                 if is_between:
                     yield address
                 is_between = not instruction.falls_through

@@ -84,7 +84,8 @@ class ProgramAnalysis:
             return self.elf.got
         isa, program = self.elf.isa_at(0), self.program
         if ISAS[isa].got_register:
-            guesses = Counter(guess for block in program.blocks for guess in program.index.got_guesses(isa, block))
+            own = (block for block in program.blocks if not program.is_added(block.start))  # A fix has its own GOT.
+            guesses = Counter(guess for block in own for guess in program.index.got_guesses(isa, block))
             for guess, _ in guesses.most_common():
                 if (segment := self.elf.segment_at(guess)) and segment.flags & PF_W:
                     return guess

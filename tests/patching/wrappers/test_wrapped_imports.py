@@ -181,3 +181,16 @@ def test_an_import_of_a_running_program(link, tmp_path):
         assert answer() == "11 12 -51\n"
         markpatch.revert("fix", pid=process.pid)
         assert answer() == "1 2 -51\n"
+
+
+def test_the_first_plt_entry_after_a_fix_with_a_got_of_its_own(tmp_path):
+    """On i386 zeros come before that entry, and the GOT's address is found by which one the most code computes."""
+    text = '#include <stdio.h>\nint greet(void) { return puts("old"); }'
+    library = build_text(tmp_path, text, "-shared", "-fPIC", name="libgreet.so", isa="i386")
+    program = build_text(tmp_path, "int greet(void); int main(void) { return greet() < 0; }", library, isa="i386")
+    first = "".join(f"int count{n}(void) {{ return calls += {n}; }}" for n in range(1, 20))
+    first = f"int calls, __real_greet(void); int __wrap_greet(void) {{ return __real_greet(); }} {first}"
+    second = "int __real_puts(const char *); int __wrap_puts(const char *text) { return __real_puts(text + 1); }"
+    for name, source in ("first", first), ("second", second):
+        markpatch.patch(library, fixes=[fix_object(tmp_path, source, name=name, isa="i386")], in_place=True)
+    assert output_of(program, isa="i386") == "ld\n"
