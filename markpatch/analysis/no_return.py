@@ -48,10 +48,10 @@ class NoReturnAnalysis:
         if target not in self._verdicts:
             self._verdicts[target] = False  # for a function that calls itself
             isa = ISAS[call.isa].other_mode if call.traits & Trait.CHANGES_MODE else call.isa
-            self._verdicts[target] = self._judge(isa, target, depth)
+            self._verdicts[target] = self.function_never_returns(isa, target, depth)
         return self._verdicts[target]
 
-    def _judge(self, isa: IsaName, address: int, depth: int) -> bool:
+    def function_never_returns(self, isa: IsaName, address: int, depth: int = 0) -> bool:
         """Return whether the function at an address never returns."""
         function = self._program.function_containing(address, isa)
         name = function.name if function and function.entry == address else None

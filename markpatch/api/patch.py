@@ -57,6 +57,10 @@ def patch(
         pids = process_ids(path, pid, has_destination=output is not None or in_place)
         return patch_processes(request, LiveOptions(pids, children, module, wait, dry_run, despite_seccomp))
     destination = destination_of(where, output, in_place, dry_run)
+    if destination and os.path.exists(destination):
+        for fix in fix_paths:
+            if os.path.exists(fix) and os.path.samefile(fix, destination):
+                raise MarkpatchError(f"{destination}: is a FIX, which the output would overwrite")
     return change_file(where, destination, functools.partial(_patch_file, request))
 
 

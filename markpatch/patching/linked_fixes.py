@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import ElfFile
+from markpatch.elf.symbols import STT_FUNC, STT_OBJECT
 from markpatch.errors import RefusedError
 from markpatch.model import Call, Marker
 from markpatch.patching.copies.named_functions import NamedFunctions
@@ -18,6 +20,7 @@ from markpatch.patching.instructions import CodeMap
 from markpatch.patching.steps import Step
 from markpatch.patching.trampolines import AppliedPlan
 from markpatch.patching.wrappers.entries import run_after_wrappers
+from markpatch.patching.wrappers.pairs import compilers_of
 from markpatch.patching.wrappers.targets import WrappedFunction, WrappedImport
 from markpatch.patching.wrappers.wrapper_set import PlacedWrapper, Wrappers
 
@@ -71,12 +74,17 @@ class LinkedFixes:
         refusals = []
         try:
             self._wrappers = Wrappers(code_map, markers, fixes, request.defines, self._check)
+            named.add_assumptions(self._wrappers.broken_assumptions)
         except RefusedError as error:
             refusals += error.lines()
         try:
             self._linker = FixLinker(fixes, code_map, request.defines, target)
+        except RefusedError as error:
+            refusals += error.lines()
+        try:
             if self._signatures:
                 self._signatures.check_other_names()
+            check_statics(code_map.analysis, fixes, request.defines)
         except RefusedError as error:
             refusals += error.lines()
         if refusals:
@@ -131,6 +139,27 @@ class LinkedFixes:
         shown = self._calls.write(self._placed, self._placed.extra_data, applied.resumes) if self._calls else []
         self._placed.finish({REAL_PREFIX + each.name: each.original for each in self.wrappers})
         return [*self._wrappers.steps(self._placed, self._image), *shown, *self._placed.shown]
+
+
+def check_statics(analysis: ProgramAnalysis, fixes: Fixes, defines: Mapping[str, str | int]) -> None:
+    """Raise RefusedError if some fixes use a static that its compiler has changed, unless --define binds it."""
+    elf, refusals = analysis.elf, list[str]()
+    is_by_clang = b"clang" in compilers_of(elf)
+    symbols = [(fix, each) for fix in fixes.objects for each in fix.own_symbols.starting_with(b"") if not each.is_local]
+    settled = {*defines, *(symbol.name for _, symbol in symbols if symbol.is_defined)}
+    for fix, used in symbols:
+        found = [] if used.name in settled else elf.symbols.named(used.name)
+        if len(found) != 1 or not found[0].is_local or found[0].is_hidden or elf.imports(used.name):
+            continue
+        (static,) = found
+        is_variable = static.type == STT_OBJECT and static.size > 0  # Those of the linker have no size.
+        may_be_changed = is_by_clang and (static.size == 1 if is_variable else static.type == STT_FUNC)
+        if may_be_changed or (is_variable and analysis.is_read_only(static.value)):
+            from markpatch.patching.signatures.statics import why_changed
+
+            refusals += why_changed(analysis, fix, static, is_by_clang)
+    if refusals:
+        raise RefusedError(*refusals)
 
 
 def signature_checker(elf: ElfFile, fixes: Fixes, defines: Mapping[str, str | int]) -> SignatureChecker | None:

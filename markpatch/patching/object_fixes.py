@@ -26,7 +26,7 @@ from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX, Fixes, re
 from markpatch.patching.fixes.sections import FRAMES, lacks_landing_pads, why_refused
 from markpatch.patching.insertions import Insertion, Payload
 from markpatch.patching.instructions import CodeMap
-from markpatch.patching.linked_fixes import signature_checker
+from markpatch.patching.linked_fixes import check_statics, signature_checker
 from markpatch.patching.object_names import ObjectNames, OwnPlace, is_in_group
 from markpatch.patching.places import definitions
 from markpatch.patching.relocations import Code
@@ -232,6 +232,7 @@ class ObjectFixes:
         for names in by_section.values():
             fixes = self._fixes._replace(wrapped=names)
             self._sets.append(Wrappers(self._code_map, markers, fixes, self._defines, self._check_wrapped))
+            self._named.add_assumptions(self._sets[-1].broken_assumptions)
 
     def _check_wrapped(self, wrapped: WrappedFunction | WrappedImport) -> None:
         """Compare a wrapper's signature with its function's, and note that function. Raises RefusedError."""
@@ -267,6 +268,7 @@ class ObjectFixes:
             raise RefusedError(*refusals)
         if self._signatures:
             self._signatures.check_other_names()
+        check_statics(self._code_map.analysis, self._fixes, self._defines)
 
     def _is_new_import(self, name: str) -> bool:
         is_known = name == GOT_SYMBOL or name.startswith(WRAP_PREFIX) or self._elf.symbols.named(name)

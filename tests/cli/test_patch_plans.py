@@ -7,8 +7,8 @@ from support.fixes import fix_object
 from support.schemas import validated
 from support.tools import ISAS, build_text, cli
 
-TEXT = """int limit = 3;
-__attribute__((noipa)) int work(int n) { return n * limit + 1000; }
+TEXT = """int limit = 3, last;
+__attribute__((noipa)) int work(int n) { return last = n * limit + 1000; }
 int main(void) { return work(1); }
 """
 FIX = """int puts(const char *), __real_work(int);

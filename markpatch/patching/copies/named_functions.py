@@ -1,6 +1,6 @@
 """Checks the functions that one patch names in one file, and refuses the patch if it would miss their copies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
@@ -30,6 +30,7 @@ class NamedFunctions:
         self._analysis, self._elf = analysis, analysis.elf
         self._named: list[_NamedFunction] = []
         self._patched: set[int] = set()  # the entry of each function that the patch changes
+        self._assumptions: dict[str, list[str]] = {}
 
     def add_place(self, place: str | int, addresses: Sequence[int], is_assembly: bool) -> None:
         """Add the functions at the addresses of a PLACE."""
@@ -52,6 +53,10 @@ class NamedFunctions:
             )
         )
 
+    def add_assumptions(self, broken: Mapping[str, list[str]]) -> None:
+        """Add what the callers of each wrapped function count on in vain. That is treated as a missed copy is."""
+        self._assumptions.update((f"wrap '{name}'", texts) for name, texts in broken.items())
+
     def check(self, ignores_copies: bool) -> list[str]:
         """Return what to tell the user. Raises RefusedError for any copy that is missed, unless those are ignored."""
         if not self._named:
@@ -73,10 +78,12 @@ class NamedFunctions:
                     refusals.append(f"{path}: cannot {action}: {why}")
             elif doubt and not faults and not is_assembly and not ignores_copies:
                 notices.append(f"{path}: {subject}: any inlined copies are missed, since {doubt}")
+            texts = [f"the patch {fault}" for fault in faults]
+            texts += [] if is_unused or faults else self._assumptions.get(action, [])
             if ignores_copies:
-                notices += (f"{path}: {subject}: the patch {fault}" for fault in faults)
+                notices += (f"{path}: {subject}: {text}" for text in texts)
             else:
-                refusals += (f"{path}: cannot {action}: the patch {fault}" for fault in faults)
+                refusals += (f"{path}: cannot {action}: {text}" for text in texts)
         if refusals:
             raise RefusedError(*dict.fromkeys(refusals), f"{path}: --ignore-copies goes on all the same")
         return list(dict.fromkeys(notices))

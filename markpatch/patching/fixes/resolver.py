@@ -255,6 +255,8 @@ class NameResolver:
             )
         why = f"{path} does not define it, and {self._finder.why_missing()}"
         if statics := self._names.copies_of(name):
+            if statics[1:] and b"clang" in self._elf.contents_named(".comment"):
+                return f"{why}; clang has split a static of that name into {', '.join(statics)}"
             return f"{why}; for a function's static variable, give --define {name}={statics[0]}"
         if not self._elf.has_symbol_table:
             return f"{why}; the file is stripped, so if it is one of its own, give --define {name}=ADDRESS"

@@ -2,4 +2,5 @@
 
 agreement.py   decides whether two types, or two signatures, are passed alike
 checker.py     finds the declarations on both sides, and writes the messages
+statics.py     finds the statics that a compiler has changed, with or without debug information
 """

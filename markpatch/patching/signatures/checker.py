@@ -22,6 +22,7 @@ from markpatch.patching.signatures.agreement import Signature, are_stored_alike,
 from markpatch.regexes import regex
 
 _NO_CALL = 3  # DW_CC_nocall
+_FOLDED = "the compiler of {} has optimized this static away, or split it up; give the fix a variable of its own"
 _STRUCTOR = regex(r"_ZN.*[CD][0-5][EI]")  # the symbol of a constructor or a destructor
 
 
@@ -90,6 +91,8 @@ class SignatureChecker:
         """Compare a fix's declarations of the target's own functions and variables."""
         for name in self._names_from_target(fix) if fix.has_debug_information else ():
             if (symbol := self._symbol_for(name)) is None:
+                if self._first(fix, Tag.VARIABLE, name) and self._is_folded(name):
+                    yield f"{fix.path}: cannot link '{printable(name)}': {_FOLDED.format(self._elf.path)}"
                 continue
             heading = f"{fix.path}: its declaration of '{printable(name)}' disagrees with {self._elf.path}"
             if symbol.type != STT_FUNC:
@@ -102,6 +105,14 @@ class SignatureChecker:
                 if why is not None:
                     yield f"{heading}: {why}"
                     yield from self._both(self._signatures.of(own), self._signatures.of(given))
+
+    def _is_folded(self, name: str) -> bool:
+        """Return whether the source has a static variable of which no symbol is left. A library may have a namesake."""
+        if name in self._defines or self._elf.symbols.named(name) or self._elf.imports(name):
+            return False
+        found = NameSearch(debug_info_of(self._elf)).outside_functions(Tag.VARIABLE, name)
+        statics = [each for each in found if not each.flag(At.EXTERNAL) and not each.flag(At.DECLARATION)]
+        return bool(statics) and not self._elf.symbols.starting_with(name.encode(errors="replace") + b".lto_priv.")
 
     def _names_from_target(self, fix: ElfFile) -> Iterator[str]:
         """Yield the names that a fix uses and no fix defines."""

@@ -7,5 +7,6 @@ imports.py       diverts the file's own uses of an import
 pairs.py         knows a function and its wrapper: their code, and their prototypes
 routes.py        decides which calls need a thunk, since their callers rely on what F leaves alone
 conventions.py   recognises a function whose compiler has changed how it is called
+assumptions.py   finds the callers that were compiled to count on what F does, such as on its result
 prototypes.py    reads from debug information where the arguments and the result are
 """

@@ -4,17 +4,26 @@ gcc gives such a function a new name if it drops an argument or the result. clan
 convention has all arguments on the stack, both pass the first ones in registers, which thunks can make up for.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.analysis.callers import DirectCall, UnknownCallersError
+from markpatch.analysis.clobbers import CodeEntry
 from markpatch.analysis.register_flow import Provenance
+from markpatch.analysis.reliance import Reliance
+from markpatch.arch import ISAS
 from markpatch.arch.calling_convention import ArgumentKind
 from markpatch.arch.code import WRAPPER_CODE
 from markpatch.arch.scratch import NO_REGISTERS, Registers
 from markpatch.arch.wrapping import PrivateConvention, Thunk
 from markpatch.classes import NamedTuple
 from markpatch.patching.wrappers.pairs import WrapperPair
+
+if TYPE_CHECKING:
+    from markpatch.patching.wrappers.prototypes import Prototype
 
 _PRIVATE = "its compiler passes its arguments in registers, as only this file calls it"
 
@@ -26,47 +35,61 @@ class Adaptation(NamedTuple):
     to_original: Thunk
 
 
-def _direct_calls(pair: WrapperPair) -> list[DirectCall]:
-    """Return the direct calls and tail calls of the original itself, as far as they can be found."""
+def _direct_calls(reliance: Reliance, callee: CodeEntry) -> list[DirectCall]:
+    """Return the direct calls and tail calls of a function from others, as far as they can be found."""
     with contextlib.suppress(UnknownCallersError):
-        branches = pair.reliance.callers.branches_to(pair.original)
-        return [DirectCall(*branch, pair.original) for branch in branches if branch[0].address not in pair.function]
+        branches = reliance.callers.branches_to(callee)
+        return [DirectCall(call, by, callee) for call, by in branches if not by or by.entry != callee.address]
     return []
 
 
-def _origins(pair: WrapperPair, calls: Sequence[DirectCall], register: str) -> list[set[Provenance]]:
-    return [pair.reliance.flow.origins(call.caller, call.instruction, register) for call in calls]
+def _origins(reliance: Reliance, calls: Sequence[DirectCall], register: str) -> list[set[Provenance]]:
+    return [reliance.flow.origins(call.caller, call.instruction, register) for call in calls]
 
 
 def check_nothing_dropped(pair: WrapperPair) -> None:
     """Raise RefusedError if clang seems to have dropped one of the original's arguments, or its result."""
-    if not pair.may_be_by_clang or not pair.prototype or not (calls := _direct_calls(pair)):
+    if not pair.may_be_by_clang or not pair.prototype:
         return
-    flow, registers = pair.reliance.flow, pair.prototype.argument_registers
-    uses = flow.uses_from(*pair.original, registers)
-    unused = registers - uses.read - uses.pushed - (uses.returned & (pair.prototype.result_registers or NO_REGISTERS))
+    registers, checked = pair.prototype.argument_registers, None
     if not pair.is_local:  # Then its arguments keep their places, but callers in its own file need not set them.
-        unused &= pair.read_by_wrapper(registers) | pair.wrapper_flow.uses_from(*pair.wrapper, registers).passed
-    for name in sorted(unused):
+        checked = pair.read_by_wrapper(registers) | pair.wrapper_flow.uses_from(*pair.wrapper, registers).passed
+    if why := what_is_dropped(pair.reliance, pair.original, pair.prototype, checked):
+        raise pair.refusal(why)
+
+
+def what_is_dropped(
+    reliance: Reliance, function: CodeEntry, prototype: Prototype, checked: Registers | None
+) -> str | None:
+    """Say what clang seems to have dropped of a function: any argument or its result, or else one of `checked`."""
+    if not (calls := _direct_calls(reliance, function)):
+        return None
+    flow, registers, results = reliance.flow, prototype.argument_registers, prototype.result_registers
+    uses = flow.uses_from(*function, registers)
+    unused = registers - uses.read - uses.pushed - (uses.returned & (results or NO_REGISTERS))
+    for name in sorted(unused if checked is None else unused & checked):
         # One that it may hand on to another function needs only to have a value.
         is_set = bool if name in uses.passed else lambda origins: Provenance.UNREAD_WRITE in origins
-        if not all(map(is_set, _origins(pair, calls, name))):
-            raise pair.refusal(f"clang has dropped an argument that it does not need: not every caller sets {name}")
-    results = pair.prototype.result_registers
-    if results and pair.is_local and not results & flow.left_for_caller(pair.original)[0]:
+        if not all(map(is_set, _origins(reliance, calls, name))):
+            return f"clang has dropped an argument that it does not need: not every caller sets {name}"
+    if results and checked is None and not results & flow.left_for_caller(function)[0]:
         own_calls = [call for call in calls if call.instruction.falls_through]
-        uses_after = [pair.reliance.uses_after(call, results) for call in own_calls]
+        uses_after = [reliance.uses_after(call, results) for call in own_calls]
         if len(own_calls) == len(calls) and not any(each.inputs | each.returned for each in uses_after):
-            raise pair.refusal("clang may have dropped its result, which none of its callers takes")
+            return "clang may have dropped its result, which none of its callers takes"
+    return None
 
 
 def adaptation_for(pair: WrapperPair) -> Adaptation | None:
     """Return the thunks for an original with a private convention, if it has one. Raises RefusedError."""
     conventions = WRAPPER_CODE[pair.original.isa].private_conventions
-    if not conventions or not pair.is_local or not (calls := _direct_calls(pair)):
+    if not conventions or not pair.is_local or not (calls := _direct_calls(pair.reliance, pair.original)):
         return None
     possible = Registers(name for convention in conventions for name in convention.registers)
     _check_no_vector_arguments(pair)
+    kinds = pair.prototype.arguments if pair.prototype else None
+    if kinds is not None and all(kind.is_float for kind in kinds):  # None of them could be in those registers.
+        return None
     taken = _register_arguments(pair, calls, possible)
     if not taken or _is_declared_so(pair, possible):
         return None
@@ -78,7 +101,7 @@ def adaptation_for(pair: WrapperPair) -> Adaptation | None:
         raise pair.refusal(f"{_PRIVATE}; compile the FIX with -g, so that they can be moved")
     adaptation = convention and _adaptation(pair, convention)
     moved = {name for name, _ in adaptation.to_original.loaded} if adaptation else set()
-    if not taken <= moved or not all(all(_origins(pair, calls, name)) for name in moved):
+    if not taken <= moved or not all(all(_origins(pair.reliance, calls, name)) for name in moved):
         raise pair.refusal(f"{_PRIVATE}, and it is not known where it has those of the wrapper's types")
     return adaptation
 
@@ -94,9 +117,15 @@ def _check_no_vector_arguments(pair: WrapperPair) -> None:
 def _register_arguments(pair: WrapperPair, calls: Sequence[DirectCall], possible: Registers) -> Registers:
     """Return the registers in which the original surely takes arguments. Raises RefusedError if that is in doubt."""
     uses, declared = pair.reliance.flow.uses_from(*pair.original, possible), pair.original_prototype
-    if taken := uses.read | (declared.located_in & possible if declared else NO_REGISTERS):
+    results = pair.prototype.result_registers if pair.prototype else None
+    unchanged = uses.returned if pair.clobbers.tree(pair.original).is_whole else NO_REGISTERS
+    taken = uses.read | (unchanged & results if results else NO_REGISTERS)  # It may return an argument as it is.
+    if taken := taken | (declared.located_in & possible if declared else NO_REGISTERS):
         return taken
-    origins = {name: _origins(pair, calls, name) for name in possible}
+    if pair.prototype and pair.prototype.arguments is not None and _has_all_on_stack(pair):
+        return NO_REGISTERS
+    origins = {name: _origins(pair.reliance, calls, name) for name in possible}
+    may_be_result = unchanged & {ISAS[pair.original.isa].result_register} if results is None else NO_REGISTERS
     for name, each_call in origins.items():
         is_set_for_it = [
             own == {Provenance.UNREAD_WRITE} and not _is_used_after(pair, call, name)
@@ -106,10 +135,18 @@ def _register_arguments(pair: WrapperPair, calls: Sequence[DirectCall], possible
             taken |= {name} if all(each_call) and any(is_set_for_it) else set()
         elif all(is_set_for_it) and pair.stack_used_by_original == 0:  # It ignores the argument.
             taken |= {name}
+        elif name in may_be_result and all(own == {Provenance.UNREAD_WRITE} for own in each_call):
+            raise pair.refusal(f"it may take an argument in {name} and return that; compile the FIX with -g")
     # A push may be that of an argument for another function, or only move the stack pointer.
     if not taken and not declared and any(all(origins[name]) for name in uses.pushed):
         raise pair.refusal("without debug information, it is not known whether it takes arguments in registers")
     return taken
+
+
+def _has_all_on_stack(pair: WrapperPair) -> bool:
+    """Return whether the original reaches as far up the stack as the last of its standard arguments, if it has any."""
+    used, size = pair.stack_used_by_original, pair.stack_size
+    return size == 0 or (used is not None and size is not None and used > size - pair.elf.pointer_size)
 
 
 def _is_used_after(pair: WrapperPair, call: DirectCall, register: str) -> bool:

@@ -7,18 +7,21 @@ import itertools
 from typing import TYPE_CHECKING
 
 from markpatch.analysis.calls import pc_thunk_register
-from markpatch.analysis.clobbers import Clobbers, CodeEntry
+from markpatch.analysis.clobbers import Clobbers, CodeEntry, callee_of
 from markpatch.analysis.listing import Role
+from markpatch.analysis.no_return import NoReturnAnalysis
+from markpatch.analysis.plain_imports import results_of
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.reachable import reachable
 from markpatch.analysis.register_flow import RegisterFlow
 from markpatch.analysis.reliance import Reliance
+from markpatch.analysis.returned_values import KnownValues, states_at_returns
 from markpatch.analysis.stack_arguments import stack_argument_size
 from markpatch.arch import ISAS
 from markpatch.arch.code import SCRATCH, WRAPPER_CODE
 from markpatch.arch.neutral import Transfer
-from markpatch.arch.scratch import Registers
+from markpatch.arch.scratch import NO_REGISTERS, Registers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import Symbol
@@ -38,7 +41,7 @@ class WrapperPair:
     def __init__(self, wrapped: WrappedFunction, analysis: ProgramAnalysis, fix: ObjectFile, symbol: Symbol) -> None:
         """`analysis` is that of the target, and `symbol` the wrapper's in `fix`."""
         self.name, self.elf, self.function = wrapped
-        self._analysis, self._fix = analysis, fix
+        self.analysis, self._fix = analysis, fix
         self._fix_analysis = ProgramAnalysis(Program(fix))
         self.original = CodeEntry(self.function.isa, self.function.entry)
         self.wrapper = CodeEntry(fix.architecture.isa_of_pointer(symbol.value).name, fix.code_address(symbol.value))
@@ -52,7 +55,7 @@ class WrapperPair:
     @functools.cached_property
     def reliance(self) -> Reliance:
         """The analysis of the target's callers."""
-        return Reliance(self._analysis, self.clobbers)
+        return Reliance(self.analysis, self.clobbers)
 
     @functools.cached_property
     def _fix_clobbers(self) -> Clobbers:
@@ -85,6 +88,47 @@ class WrapperPair:
     def wrapper_flow(self) -> RegisterFlow:
         """The flow of registers through the FIX."""
         return RegisterFlow(self._fix_analysis, self._fix_clobbers_alone)
+
+    @functools.cached_property
+    def wrapper_ends(self) -> list[KnownValues] | None:
+        """What is known at each of the wrapper's returns, if they can all be found. The original is harmless."""
+        return states_at_returns(self._fix_analysis, self._fix_clobbers_alone, self.wrapper)
+
+    def results_of_last_call(self, end: KnownValues) -> Registers:
+        """Return the registers in which the wrapper's last call on some path, unless of the original, may return."""
+        call, clobbers = end.last_call, self._fix_clobbers_alone
+        if call is None or clobbers.is_harmless(call):
+            return NO_REGISTERS
+        if clobbers.leads_outside(call) or not isinstance(call.target, int):
+            return results_of(call.isa, clobbers.import_of(call))
+        return self.left_by(callee_of(call))
+
+    def left_by(self, function: CodeEntry) -> Registers:
+        """Return the registers that a function of the FIX writes and returns with. Those of assembly do not count."""
+        left, unread = self.wrapper_flow.left_for_caller(function)
+        return left if unread <= self.scratch.results else NO_REGISTERS
+
+    @property
+    def wrapper_may_throw(self) -> bool:
+        """Whether the FIX throws an exception and catches none, and the wrapper may reach that."""
+        throws = self._fix.symbols.named("__cxa_throw") and not self._fix.symbols.named("__cxa_begin_catch")
+        return bool(throws) and not self._fix_clobbers_alone.tree(self.wrapper).is_whole
+
+    @property
+    def never_returns(self) -> bool:
+        """Whether the original is certain not to return."""
+        if not NoReturnAnalysis(self.analysis).function_never_returns(*self.original):
+            return False
+        reached = reachable(self.clobbers.program, *self.original, self.clobbers.is_own_code)
+        return not any(map(self.clobbers.forged_return, reached))  # A return thunk looks like an endless loop.
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether nothing calls the original, exports it or takes its address."""
+        from markpatch.analysis.function_uses import FunctionUses
+
+        is_exported = self.elf.dynamic_symbols.named(self.function.name or "")
+        return not is_exported and FunctionUses(self.analysis).is_unused(self.function)
 
     def read_by_wrapper(self, registers: Registers) -> Registers:
         """Return those of some registers whose values at its entry the wrapper's own instructions use."""
@@ -141,11 +185,21 @@ class WrapperPair:
         return symbol is None or not self.elf.symbols.is_global(symbol)
 
     @property
+    def compilers(self) -> bytes:
+        """The text in which the target's compilers have left their names."""
+        return compilers_of(self.elf)
+
+    @property
     def may_be_by_clang(self) -> bool:
         """Whether clang may have compiled the original. Without debug information, only the file's notes tell."""
-        if b"clang" not in self.elf.contents_named(".comment") + self.elf.symbol_file.contents_named(".comment"):
+        if b"clang" not in self.compilers:
             return False
         return not (self.original_prototype and self.original_prototype.is_by_gcc)
+
+
+def compilers_of(elf: ElfFile) -> bytes:
+    """Return the text in which a file's compilers have left their names, unless that has been stripped."""
+    return elf.contents_named(".comment") + elf.symbol_file.contents_named(".comment")
 
 
 def _popped_by(clobbers: Clobbers, function: CodeEntry) -> int | None:

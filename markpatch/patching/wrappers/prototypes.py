@@ -13,6 +13,7 @@ from markpatch.dwarf.types import Category, Type
 from markpatch.elf.file import ElfFile
 from markpatch.model import IsaName, Memory, Register
 from markpatch.probes.values.passing import hidden_kinds, parameter_kinds, result_kind
+from markpatch.probes.values.signatures import is_unoptimized
 
 _WIDEST_ALIGNMENT = 64
 
@@ -28,6 +29,9 @@ class Prototype(NamedTuple):
     has_floats: bool  # as arguments or as the result
     located_in: Registers  # the registers in which the debug information has parameters at the function's entry
     is_by_gcc: bool
+    is_unoptimized: bool
+    never_returns: bool  # as its declaration says
+    unit_ranges: list[range]  # the code of its source file
 
 
 def prototype_at(elf: ElfFile, isa: IsaName, address: int) -> Prototype | None:
@@ -39,6 +43,11 @@ def prototype_at(elf: ElfFile, isa: IsaName, address: int) -> Prototype | None:
         return _prototype_of(function, isa, address) if function and has_types(function) else None
     except DebugInfoError:
         return None
+
+
+def declared_prototype(declaration: Entry, isa: IsaName) -> Prototype:
+    """Return the prototype of a function that has no code in its file. Raises DebugInfoError."""
+    return _prototype_of(declaration, isa, 0)
 
 
 def _prototype_of(function: Entry, isa: IsaName, address: int) -> Prototype:
@@ -66,6 +75,9 @@ def _prototype_of(function: Entry, isa: IsaName, address: int) -> Prototype:
         any(each.category is Category.FLOAT for each in (result, *types)),
         _entry_registers(function, isa, address),
         is_by_gcc(function),
+        is_unoptimized(function),
+        function.flag(At.NORETURN),
+        function.unit.ranges(),
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from markpatch.analysis.callers import DirectCall, UnknownCallersError
 from markpatch.analysis.register_flow import Provenance
 from markpatch.analysis.reliance import wider
+from markpatch.analysis.returned_values import AfterCall
 from markpatch.arch import ISAS
 from markpatch.arch.code import WRAPPER_CODE
 from markpatch.arch.scratch import NO_REGISTERS, Registers, RegisterSizes
@@ -127,12 +128,33 @@ def _possible_results(pair: WrapperPair, needs: Sequence[_CallerNeeds]) -> Regis
     meant = unread if unread <= scratch.results else NO_REGISTERS
     calls = [each.call for each in needs if each.call]
     written = scratch.results & pair.clobbers.written(pair.original)
-    if any(reliance.uses_after(call, written).read for call in calls):
+    has_other_result = any(reliance.uses_after(call, written).read for call in calls)
+    changed = _changed_arguments(pair, has_other_result)
+    meant |= {name for name in changed if _may_be_returned_argument(pair, calls, name)}
+    if has_other_result:
         return meant
     # The original has no result, or else returns its first argument. If that is a float, the wrapper reads it.
     firsts = scratch.first_results
     firsts -= scratch.vectors - pair.wrapper_flow.uses_from(*pair.wrapper, firsts).read
     return meant | {name for name in firsts if _may_be_returned_argument(pair, calls, name)}
+
+
+def _changed_arguments(pair: WrapperPair, has_other_result: bool) -> Registers:
+    """Return the result registers in which the wrapper may return a new value where the original returns an argument.
+
+    `has_other_result` tells whether the callers take a result from a register that the original writes.
+    """
+    scratch, first = pair.scratch, ISAS[pair.original.isa].result_register
+    left, taken = pair.left_by(pair.wrapper) & scratch.results, pair.read_by_wrapper(scratch.results)
+    changed = left & scratch.vectors & (taken if has_other_result else taken | scratch.first_results)
+    for end in pair.wrapper_ends or ():
+        changed |= {name for name in left & taken - scratch.vectors if end.at(name) is None}
+        from_call = pair.results_of_last_call(end)
+        if not has_other_result:
+            changed |= from_call & scratch.vectors & scratch.first_results
+        if end.at(first) is AfterCall.OTHER:  # It may hand on both halves of another function's result.
+            changed |= {name for name in from_call & taken if end.at(name) is AfterCall.OTHER}
+    return changed - {first}
 
 
 def _may_be_returned_argument(pair: WrapperPair, calls: Sequence[DirectCall], register: str) -> bool:

@@ -17,6 +17,12 @@ from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.places import Spot, check_direct, definitions, find_place, left_of, near_names, stated_isa
 
 _MOST_SHOWN = 4
+# For large files, 64-bit times, _FORTIFY_SOURCE and newer standards:
+_SPELLINGS = (
+    *("{}64", "__{}64", "__{}_time64", "__{}64_time64"),
+    *("__{}_chk", "__{}64_chk", "__{}_2", "__{}64_2"),
+    *("__isoc99_{}", "__isoc23_{}"),
+)
 
 
 class WrappedFunction(NamedTuple):
@@ -73,6 +79,11 @@ def imports_of(elf: ElfFile, name: str) -> list[Symbol]:
     return [symbol for symbol in elf.dynamic_symbols.named(name) if not symbol.is_defined]
 
 
+def other_spellings(elf: ElfFile, name: str) -> list[str]:
+    """Return the imports into which the C library's headers may have turned the calls of a function."""
+    return [other for spelling in _SPELLINGS if imports_of(elf, other := spelling.format(name))]
+
+
 def _choices(elf: ElfFile, name: str, defined: Sequence[Symbol], imported: Sequence[Symbol]) -> str:
     """Say that a name has several meanings, and how to choose one."""
     if not defined:
@@ -92,6 +103,8 @@ def _why_missing(elf: ElfFile, name: str) -> str:
     why = f"the file neither defines nor imports '{name}'"
     if copies := left_of(elf, name):
         return why + copies
+    if others := other_spellings(elf, name):
+        return f"{why}; the C library's headers have turned its calls into {', '.join(others)}"
     mangled = f"{len(name)}{name}".encode(errors="replace")
     whole = (symbol for symbol in elf.symbols.containing(mangled) if "." not in symbol.name)  # no clone or cold part
     symbols = (symbol for symbol in whole if symbol.type == STT_FUNC)

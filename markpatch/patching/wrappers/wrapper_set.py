@@ -19,11 +19,12 @@ from markpatch.patching.insertions import Insertion, Payload
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.steps import AddedCode, Disassembly, Step
 from markpatch.patching.target import CodeSpace
+from markpatch.patching.wrappers.assumptions import CallerAssumptions
 from markpatch.patching.wrappers.entries import FunctionEntry
 from markpatch.patching.wrappers.imports import ImportUses
 from markpatch.patching.wrappers.pairs import WrapperPair
 from markpatch.patching.wrappers.routes import Route, plan_route
-from markpatch.patching.wrappers.targets import WrappedFunction, WrappedImport, find_wrapped, refusal
+from markpatch.patching.wrappers.targets import WrappedFunction, WrappedImport, find_wrapped, other_spellings, refusal
 
 THUNK_PREFIX = "markpatch_thunk_"  # of the symbol of each thunk
 _MOST_STUB_BYTES = 64  # for each jump that is written outside a trampoline, with the test before it
@@ -85,6 +86,7 @@ class Wrappers:
         self._destinations: dict[str, list[int]] = {}  # by the name of each function of the file
         self._shown: list[Step] = []
         self.notices: list[str] = []
+        self.broken_assumptions: dict[str, list[str]] = {}  # of the callers of each function, by its name
         refusals = []
         for name in fixes.wrapped:
             try:
@@ -120,6 +122,11 @@ class Wrappers:
     def _add(self, wrapped: WrappedFunction | WrappedImport) -> None:
         if isinstance(wrapped, WrappedImport):
             self._imports[wrapped.name] = ImportUses(self._code_map, wrapped)
+            if others := other_spellings(self._elf, wrapped.name):
+                self.notices.append(
+                    f"{self._elf.path}: also imports {', '.join(others)}, whose calls the wrapper of "
+                    f"'{wrapped.name}' does not take"
+                )
             return
         name, elf, function = wrapped
         if twin := next((each for each in self.functions if each.function.entry == function.entry), None):
@@ -130,7 +137,11 @@ class Wrappers:
             raise refusal(elf, name, str(why)) from None
         wrapper = self._fixes.function(WRAP_PREFIX + name)
         assert wrapper
-        route = plan_route(WrapperPair(wrapped, self._code_map.analysis, *wrapper))
+        pair = WrapperPair(wrapped, self._code_map.analysis, *wrapper)
+        route = plan_route(pair)
+        assumptions = CallerAssumptions(pair)
+        self.broken_assumptions[name] = assumptions.faults()
+        self.notices += (f"{elf.path}: '{name}' {doubt}" for doubt in assumptions.doubts())
         if route.by_return_address and isinstance(elf, ObjectFile):
             cause = (
                 "only some of its callers keep registers across it, and their addresses are not known before the link"

@@ -78,3 +78,22 @@ def test_a_cxx_function_is_named_by_its_symbol_or_by_define(tmp_path):
         fixed(program, fix)
     assert output_of(fixed(program, fix, defines={"price": "shop::price"})) == ""
     assert output_of(fixed(program, fix_object(tmp_path, "int __wrap__ZN4shop5priceEi(int x) { return x - 3; }"))) == ""
+
+
+def test_the_names_that_headers_give_an_import_are_pointed_out(tmp_path):
+    text = "#include <fcntl.h>\nint main(int n, char **v) { return open(v[0], 0) + open(v[0], n); }"
+    fix = fix_object(tmp_path, "int __wrap_open(void) { return -1; }")
+    flags = "-O2", "-D_FORTIFY_SOURCE=2"
+    (notice,) = markpatch.patch(build_text(tmp_path, text, *flags), fixes=[fix], dry_run=True).notices
+    assert "also imports __open_2," in notice
+    with pytest.raises(markpatch.RefusedError, match="turned its calls into open64, __open64_2"):
+        fixed(build_text(tmp_path, text, *flags, "-D_FILE_OFFSET_BITS=64"), fix)
+
+
+def test_the_output_never_overwrites_a_fix(tmp_path):
+    program = build_text(tmp_path, "int main(void) { return 0; }")
+    fix = fix_object(tmp_path, "int __wrap_main(void) { return 1; }")
+    before = fix.read_bytes()
+    with pytest.raises(markpatch.MarkpatchError, match="is a FIX"):
+        markpatch.patch(program, fixes=[fix], output=fix)
+    assert fix.read_bytes() == before
