@@ -28,6 +28,11 @@ _KERNEL_NAMES = ("panic", "fortify_panic", "do_exit", "kthread_exit", "__module_
 _DEEPEST = 4  # of calls within calls
 
 
+def is_known_not_to_return(name: str) -> bool:
+    """Return whether a function of the standard libraries, by its name, never returns."""
+    return bool(_NAMES.fullmatch(name))
+
+
 class NoReturnAnalysis:
     """Decides from a callee's name or its code whether it can return. Each callee is judged once."""
 

@@ -20,6 +20,11 @@ _NAMES = {
 _ARGUMENT_COUNTS = {name: count for count, names in _NAMES.items() for name in names.split()}
 
 
+def is_plain_import(name: str | None) -> bool:
+    """Return whether an import is one of those that are known here."""
+    return name in _ARGUMENT_COUNTS
+
+
 def arguments_of(isa: IsaName, name: str | None) -> Registers:
     """Return the scratch registers in which an import may take arguments."""
     count, possible = _ARGUMENT_COUNTS.get(name or ""), SCRATCH[isa].arguments

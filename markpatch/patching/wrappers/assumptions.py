@@ -10,8 +10,12 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from markpatch.analysis.callers import DirectCall, UnknownCallersError
-from markpatch.analysis.clobbers import CodeEntry
+from markpatch.analysis.clobbers import Clobbers, CodeEntry
+from markpatch.analysis.no_return import is_known_not_to_return
+from markpatch.analysis.plain_imports import is_plain_import
 from markpatch.analysis.plt import entry_for
+from markpatch.analysis.program import Program
+from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.returned_values import AfterCall, EntryValue, KnownValues, states_at_returns
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Transfer
@@ -19,6 +23,7 @@ from markpatch.arch.scratch import Registers
 from markpatch.elf.exception_tables import read_call_sites
 from markpatch.elf.objects import ObjectFile
 from markpatch.names import function_name, printable
+from markpatch.patching.fixes.reading import REAL_PREFIX, FixFunction
 from markpatch.patching.wrappers.pairs import WrapperPair
 from markpatch.regexes import regex
 
@@ -91,7 +96,7 @@ class CallerAssumptions:
     def _about_returning(self) -> Iterator[str]:
         """Find callers that have no code after the call."""
         pair = self._pair
-        if not pair.never_returns or self._ends or all(end.has_called_harmless for end in pair.wrapper_ends or ()):
+        if not pair.never_returns or all(end.has_called_harmless for end in pair.wrapper_ends or ()):
             return
         is_declared = pair.prototype is not None and (pair.original_prototype or pair.prototype).never_returns
         calls = self._calls() if is_declared else self._informed_calls()
@@ -174,6 +179,25 @@ class CallerAssumptions:
         return any(
             isinstance(place, int) and value == first for end in self._ends or () for place, value in end.held.items()
         )
+
+
+def returns_unlike_import(name: str, wrapper: FixFunction) -> bool:
+    """Return whether the wrapper of an import that never returns, such as `exit`, may do so."""
+    if not is_known_not_to_return(name):
+        return False
+    fix, pointer = wrapper.elf, wrapper.symbol.value
+    analysis = ProgramAnalysis(Program(fix))
+    entry = CodeEntry(fix.architecture.isa_of_pointer(pointer).name, fix.code_address(pointer))
+    ends = states_at_returns(analysis, Clobbers(analysis, [REAL_PREFIX + name]), entry)
+    # A call that ends the wrapper may be of one that does not return, such as `__real_abort` or the target's own.
+    return any(not end.has_called_harmless and not _may_end_there(analysis, end) for end in ends or ())
+
+
+def _may_end_there(analysis: ProgramAnalysis, end: KnownValues) -> bool:
+    """Return whether a path's last call is of a function that is not known to return."""
+    target = end.last_call.target if end.last_call else None
+    name = analysis.elf.import_at(target) if isinstance(target, int) else None
+    return end.last_call is not None and not is_plain_import(name)
 
 
 def _callers(calls: Sequence[DirectCall]) -> str:

@@ -117,6 +117,8 @@ class WrapperPair:
     @property
     def never_returns(self) -> bool:
         """Whether the original is certain not to return."""
+        if any(each.transfer is Transfer.RETURN for each in self.clobbers.instructions(self.original, Role.RETURN)):
+            return False  # That is the quick answer for most functions.
         if not NoReturnAnalysis(self.analysis).function_never_returns(*self.original):
             return False
         reached = reachable(self.clobbers.program, *self.original, self.clobbers.is_own_code)

@@ -19,7 +19,7 @@ from markpatch.patching.insertions import Insertion, Payload
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.steps import AddedCode, Disassembly, Step
 from markpatch.patching.target import CodeSpace
-from markpatch.patching.wrappers.assumptions import CallerAssumptions
+from markpatch.patching.wrappers.assumptions import CallerAssumptions, returns_unlike_import
 from markpatch.patching.wrappers.entries import FunctionEntry
 from markpatch.patching.wrappers.imports import ImportUses
 from markpatch.patching.wrappers.pairs import WrapperPair
@@ -120,7 +120,12 @@ class Wrappers:
         return size
 
     def _add(self, wrapped: WrappedFunction | WrappedImport) -> None:
+        wrapper = self._fixes.function(WRAP_PREFIX + wrapped.name)
+        assert wrapper
         if isinstance(wrapped, WrappedImport):
+            if returns_unlike_import(wrapped.name, wrapper):
+                why = "it never returns, and its wrapper may; its callers have no code for that"
+                raise refusal(self._elf, wrapped.name, why)
             self._imports[wrapped.name] = ImportUses(self._code_map, wrapped)
             if others := other_spellings(self._elf, wrapped.name):
                 self.notices.append(
@@ -135,8 +140,6 @@ class Wrappers:
             entry = FunctionEntry(self._code_map, function, self._switches, name)
         except CannotPatchError as why:
             raise refusal(elf, name, str(why)) from None
-        wrapper = self._fixes.function(WRAP_PREFIX + name)
-        assert wrapper
         pair = WrapperPair(wrapped, self._code_map.analysis, *wrapper)
         route = plan_route(pair)
         assumptions = CallerAssumptions(pair)

@@ -59,6 +59,14 @@ def test_a_wrapper_must_not_return_where_its_function_never_does(isa, tmp_path):
     assert output_of(fixed(program, fix_object(tmp_path, fix, isa=isa)), isa=isa) == "sage\n"
 
 
+def test_nor_may_the_wrapper_of_exit(tmp_path):
+    program, declared = build_text(tmp_path, FATAL, "-O2"), "int printf(const char *, ...); void __real_exit(int);"
+    with pytest.raises(markpatch.RefusedError, match="cannot wrap 'exit': it never returns"):
+        fixed(program, fix_object(tmp_path, declared + 'void __wrap_exit(int n) { printf("%d", n); }'))
+    fix = fix_object(tmp_path, declared + 'void __wrap_exit(int n) { printf("%d", n); __real_exit(n); }')
+    assert output_of(fixed(program, fix)) == "usage\n0"
+
+
 CATCHING = r"""
 #include <stdio.h>
 volatile int source = 3;
