@@ -1,38 +1,35 @@
 /* Lets the shared runtime hear of modules before its own constructor has run.
  *
- * glibc runs the constructors of a program's libraries before those of a preloaded one, and they may test flags. But it
- * calls the resolver of an indirect function as it relocates, which is before all constructors. Instrumented code could
- * not run so early.
+ * glibc runs the constructors of a program's libraries before those of a preloaded one, and they may test flags. So the
+ * listener is set by a relocation. The resolver of an indirect function would do too, but musl cannot load one.
  */
-#include <limits.h>
-
 #include "registry.h"
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define IS_INSTRUMENTED
-#elif defined(__has_feature)
-#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer) || __has_feature(memory_sanitizer)
-#define IS_INSTRUMENTED
-#endif
-#endif
+extern char **environ __attribute__((weak));
 
-#if defined(__GLIBC__) && !defined(IS_INSTRUMENTED)
+/* It is exported so that its relocation names a symbol. The listener is then null until that has been applied. */
+__attribute__((visibility("default"))) markpatch_listener markpatch_early_listener;
 
-typedef void function(void);
+MARKPATCH_HIDDEN __attribute__((used)) struct markpatch_signed_listener markpatch_own_listener = {
+    markpatch_early_listener, {MARKPATCH_SIGNATURE_LOW, MARKPATCH_SIGNATURE_HIGH}};
 
-static void nothing(void)
+/* Returns whether `markpatch run` has preloaded the runtime, which is then relocated in full before any module runs.
+ * Otherwise another thread may be in the middle of opening it, so this calls nothing. */
+static bool is_preloaded(void)
 {
+    for (char **entry = &environ ? environ : NULL; entry && *entry; entry++) {
+        const char *have = *entry, *wanted = "MARKPATCH_CONTROL=";
+
+        while (*wanted && *have == *wanted)
+            have++, wanted++;
+        if (!*wanted)
+            return true;
+    }
+    return false;
 }
 
-static __attribute__((used, no_instrument_function)) function *listen_early(void)
+void markpatch_early_listener(int *phase)
 {
-    /* Pairs with the load in markpatch_take_listener. */
-    __atomic_store_n(&markpatch_own_listener.listener, markpatch_on_early_phase, __ATOMIC_RELEASE);
-    return nothing;
+    if (is_preloaded())
+        markpatch_on_early_phase(phase, markpatch_early_listener);
 }
-
-MARKPATCH_HIDDEN void markpatch_indirect(void) __attribute__((ifunc("listen_early")));
-
-static __attribute__((used)) function *const resolved = markpatch_indirect;
-
-#endif

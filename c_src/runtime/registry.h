@@ -69,7 +69,7 @@ void markpatch_call_after_fork(void (*handler)(void));
 
 /* The listener that modules call, and what it can be until the registry starts. */
 extern struct markpatch_signed_listener markpatch_own_listener;
-markpatch_listener markpatch_on_early_phase;
+void markpatch_on_early_phase(int *phase, markpatch_listener *early);
 
 /* flags.c */
 typedef void flag_reporter(const char *name, int error);

@@ -8,7 +8,8 @@
 #define QUOTE(text) #text
 #define TEXT(text) QUOTE(text)
 
-MARKPATCH_HIDDEN __attribute__((used)) struct markpatch_signed_listener markpatch_own_listener = {
+/* The shared runtime has the definition in early_listener.c instead. */
+MARKPATCH_HIDDEN __attribute__((used, weak)) struct markpatch_signed_listener markpatch_own_listener = {
     NULL, {MARKPATCH_SIGNATURE_LOW, MARKPATCH_SIGNATURE_HIGH}};
 
 /* Modules find the listener through the second of these notes. R keeps them under --gc-sections.
@@ -97,8 +98,9 @@ static void on_phase(int *phase)
     errno = saved;
 }
 
-/* The listener until the registry starts. It only switches flags, since the registry finds the modules for itself. */
-void markpatch_on_early_phase(int *phase)
+/* Works for the listener `early` until the registry starts. It only switches flags, since the registry finds the modules
+ * for itself. */
+void markpatch_on_early_phase(int *phase, markpatch_listener *early)
 {
     static bool has_switched_flags;
     struct search search = {.phase = phase};
@@ -108,7 +110,7 @@ void markpatch_on_early_phase(int *phase)
     if (!__atomic_exchange_n(&has_switched_flags, true, __ATOMIC_SEQ_CST))
         markpatch_switch_requested_flags(NULL);
     markpatch_each_loaded(search_module, &search);
-    if (search.next)
+    if (search.next && search.next != early) /* Another copy of the shared runtime may have been bound to ours. */
         search.next(phase);
     errno = saved;
 }

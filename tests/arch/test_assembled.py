@@ -59,6 +59,8 @@ def test_a_branch_template_takes_every_distance_in_its_range(isa, form):
         assert branch.mnemonic in (("call", "bl") if form == "call" else ("jmp", "b"))
         assert (int(branch.operands.lstrip("#"), 0) - SOURCE - origin - unit * units) % (1 << 32) == 0
         assert encoder.is_long_jump(branch.code) == (form == "jump")
+    if bits == 8 * encoder.isa.pointer_size:  # Addresses wrap around, so it reaches all of them.
+        return
     for units in (1 << bits - 1, -(1 << bits - 1) - 1):
         with pytest.raises(CannotEncodeError, match="out of branch range"):
             encode(units)

@@ -22,7 +22,7 @@ SYSTEM_FLAGS = {
     "clang": ["--no-default-config", "--sysroot=/", "--gcc-toolchain=/usr"],
 }
 # The first need a kernel's headers, and the last is for 32-bit Arm.
-NOT_FOR_THE_HOST = {*(FIXTURES / "kernel").glob("*.c"), FIXTURES / "usdt/live32.c"}
+NOT_FOR_THE_HOST = {*(FIXTURES / "kernel").rglob("*.c"), FIXTURES / "usdt/live32.c"}
 each_compiler = pytest.mark.parametrize("cc", SYSTEM_FLAGS)
 
 
