@@ -20,11 +20,14 @@ def fix_object(folder, name, *flags, **options):
     return build(folder / "fix.o", SOURCES / name, "-c", *flags, **options)
 
 
-@pytest.mark.parametrize("mode", ["pie", "nopie", "shared", "static", "staticpie"])
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(
+    ("isa", "mode"),
+    [
+        *((isa, mode) for isa in ISAS for mode in ("pie", "nopie", "shared", "static")),
+        *((isa, "staticpie") for isa in ("x86_64", "i386", "aarch64")),  # The toolchain for 32-bit Arm makes none.
+    ],
+)
 def test_a_fix_uses_its_own_data_and_the_targets(tmp_path, isa, mode):
-    if (isa, mode) in (("arm", "staticpie"), ("thumb", "staticpie")):
-        pytest.skip("this toolchain makes no static PIE")
     path, program = target(tmp_path, isa, mode)
     link(path, fix_object(tmp_path, "plain_fix.c", "-O2", "-fPIC", isa=isa))
     assert output_of(program, isa=isa) == PLAIN

@@ -8,7 +8,7 @@ import pytest
 from support.fixes import fix_object, fixed, output_of
 from support.generated_wrappers import GeneratedWrappers
 from support.processes import native
-from support.tools import ISAS, binutil, build_text, check, exhaustive_if, lacking
+from support.tools import ISAS, binutil, build_text, check, exhaustive_if
 
 import markpatch
 
@@ -140,7 +140,7 @@ int main(void)
 def test_a_wide_vector_is_kept_whole(feature, width, tmp_path):
     with open("/proc/cpuinfo") as processors:
         if feature not in processors.read().split():
-            (lacking if feature == "avx2" else pytest.skip)(feature)
+            pytest.skip(f"this processor has no {feature}")
     program = build_text(tmp_path, WIDE, "-O2", f"-m{feature}", f"-DWIDTH={width}")
     fix = fix_object(tmp_path, 'int __wrap_scale(int x) { __asm__ volatile("vzeroall"); return x; }')
     assert output_of(fixed(program, fix)) == "15 15\n"
