@@ -10,7 +10,6 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from markpatch.analysis.module_scan import start_scanning
 from markpatch.arch.assembler import Assembler, start_assembler
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.classes import NamedTuple
@@ -259,7 +258,6 @@ class _PartBuilder:
 
     def add_fixes(self, fixes: "Fixes", request: PatchRequest) -> None:
         """Check and add the fixes of a request, with their wrappers. Raises RefusedError."""
-        start_scanning(self._code_map.analysis)  # The planner will want the branches into each wrapped function.
         common = fixes, request, self._target, self._code_map, self._markers, self._named
         if isinstance(self._elf, ObjectFile):
             from markpatch.patching.object_fixes import ObjectFixes
