@@ -22,7 +22,7 @@ node run with `--version`, and `cc1plus` compiles an empty file. uftrace runs `r
 marker or USDT probe has one site, in a function of its own."""
 
 _TURNS = 5
-_OUTPUT = WORK / "readiness.out"
+_OUTPUT, _PATCHED = WORK / "readiness.rec", WORK / "readiness.on"  # `record` refuses to overwrite a program.
 
 
 class Run(NamedTuple):
@@ -113,5 +113,5 @@ def rows() -> Iterator[Row]:
     yield Row("`record -f xstrdup` on `cc1plus`", ours.seconds, "s", "uftrace", theirs.seconds, grows(3), inverted=True)
     node = "record", "-f", "uv_run", "-o", _OUTPUT, "--", "node", "--version"
     yield _against_release("`record -f uv_run` on node", 5, *node)
-    yield _against_release("`enable`, 20,000 USDT sites", 5, "enable", many_probes(20_000), "bench:*", "-o", _OUTPUT)
+    yield _against_release("`enable`, 20,000 USDT sites", 5, "enable", many_probes(20_000), "bench:*", "-o", _PATCHED)
     yield _against_release("`audit`, 10,000 markers", 2, "audit", many_markers(10_000))
