@@ -13,8 +13,10 @@ from pathlib import Path
 
 import pytest
 from support.tools import FIXTURES, ROOT, build, build_text, capture, check, cli, lacking, need_root
+from support.tracing import eventually
 
 import markpatch
+from markpatch.targets.process.procfs.maps import blocked_call, threads_of
 from markpatch.targets.process.runtime import channel
 
 LIVE = FIXTURES / "live"
@@ -218,6 +220,8 @@ def test_descriptors_and_signals_are_the_programs(built, start):
     process = start("unruly", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024)))
     assert ask(process, "open") == 3
     assert ask(process, "signal") == signal.SIGUSR1
+    # The channel's thread may still be starting, and would close a descriptor that is taken while it has that open.
+    eventually(lambda: all(blocked_call(process.pid, thread) for thread in threads_of(process.pid)))
     ask(process, "trample")
     markpatch.load(process.pid, built / "count.so")
     assert ask(process, "count") == 910 - 3

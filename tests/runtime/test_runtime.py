@@ -153,7 +153,8 @@ def test_pkg_config_gives_all_that_a_program_needs(runtime, tmp_path):
 def test_the_library_stays_loaded_and_hides_its_internals(runtime):
     need("readelf")
     listing = capture("readelf", "-W", "-d", "--dyn-syms", runtime() / "libmarkpatch.so").stdout
-    assert "NODELETE" in listing and "mark_attach" in listing and "markpatch_" not in listing
+    assert "NODELETE" in listing and "mark_attach" in listing
+    assert {word for word in listing.split() if "markpatch_" in word} == {"markpatch_early_listener"}  # See its file.
 
 
 def test_the_verb_uses_cc_from_the_environment(tmp_path, monkeypatch):

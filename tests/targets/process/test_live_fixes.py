@@ -204,7 +204,10 @@ def test_gdb_names_a_wrapper(service, tmp_path):
     assert service("wake") == 3
 
 
-@pytest.mark.parametrize(("rounds", "is_nested"), [(5, False), (5, True), exhaustive(1000, False)])
+@pytest.mark.parametrize(
+    ("rounds", "is_nested"),
+    [(5, False), (5, True), exhaustive(100, False), pytest.param(1000, False, marks=pytest.mark.on_request)],
+)
 def test_a_wrapper_goes_in_and_out_under_eight_busy_threads(service, tmp_path, monkeypatch, rounds, is_nested):
     monkeypatch.setattr(switching, "WAIT", 120)  # The threads have the lowest priority, and the machine may be busy.
     fix = build_fix(tmp_path, "adding.c", f"-DNESTED={is_nested:d}")
