@@ -1,4 +1,4 @@
-"""`patch` puts the user's code in a file."""
+"""`patch` puts the user's code in a file or in running processes."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from markpatch.api.common.files import StoredTarget, change_file, destination_of
 from markpatch.errors import MarkpatchError
 from markpatch.model import Outcome
 from markpatch.patching.located_patches import PatchAtPlace
-from markpatch.patching.named_patch import PatchRequest, PatchTarget, build_patch, summary_of
+from markpatch.patching.named_patch import PatchRequest, PatchTarget, build_patch, outcome_of
 from markpatch.patching.places import place_text
 from markpatch.progress import working
 from markpatch.targets.file.target import FileTarget
@@ -71,6 +71,4 @@ def _patch_file(request: PatchRequest, stored: StoredTarget) -> Outcome:
 
 def _apply(request: PatchRequest, target: PatchTarget) -> Outcome:
     parts = build_patch(request, target)
-    committed = target.commit(request.name, parts)
-    notices = [notice for part in parts for notice in part.notices]
-    return Outcome((), tuple(committed.edits), (*notices, *committed.notices), patch=summary_of(request.name, parts))
+    return outcome_of(request.name, parts, target.commit(request.name, parts))

@@ -26,6 +26,11 @@ class Note(NamedTuple):
     position: int  # where the contents are: an address or a file offset, like the `start` given to `parse_notes`
 
 
+def overlap(first: range, second: range) -> bool:
+    """Return whether two spans share an address."""
+    return first.start < second.stop and second.start < first.stop
+
+
 def parse_notes(data: bytes, start: int) -> Iterator[Note]:
     """Yield the notes in some bytes that lie at `start`. A note that runs past the end is cut short.
 

@@ -21,7 +21,7 @@ from markpatch.elf.patch_records import PatchRecord
 from markpatch.errors import RefusedError
 from markpatch.markers import find_markers
 from markpatch.markers.usdt import read_usdt
-from markpatch.model import Bytes, Call, Insert, NamedPatch, Replace
+from markpatch.model import Bytes, Call, Insert, NamedPatch, Outcome, Replace
 from markpatch.patching.branch_names import name_branch_targets
 from markpatch.patching.copies.named_functions import NamedFunctions
 from markpatch.patching.earlier_patches import EarlierPatches, branch_targets_of
@@ -199,14 +199,21 @@ def _call_without_fix(located: LocatedPatch, home: ElfFile | None) -> RefusedErr
     return RefusedError(f"{located.elf.path}: cannot patch {place_text(located.patch.place)}: {why}")
 
 
-def summary_of(name: str, parts: Sequence[BuiltPatch]) -> NamedPatch:
-    """Return a patch as `list` will show it, with the places of all its parts."""
-    return NamedPatch(name, tuple(place for part in parts for place in part.places))
+def outcome_of(name: str, parts: Sequence[BuiltPatch], committed: Committed) -> Outcome:
+    """Return what the caller is told of a committed patch, with the places and the notices of all its parts."""
+    notices = [notice for part in parts for notice in part.notices]
+    summary = NamedPatch(name, tuple(place for part in parts for place in part.places))
+    return Outcome((), tuple(committed.edits), (*notices, *committed.notices), patch=summary)
+
+
+def name_is_taken(where: str, name: str) -> str:
+    """Return the message for a target that has a patch of some name already."""
+    return f"{where}: has a patch named '{name}' already; revert that, or give another --name"
 
 
 def _check_name_is_free(name: str, target: PatchTarget) -> None:
     if any(record.name == name for elf in target.files() for record in target.earlier_patches(elf)):
-        raise RefusedError(f"{target.name}: has a patch named '{name}' already; revert that, or give another --name")
+        raise RefusedError(name_is_taken(target.name, name))
 
 
 class _PartBuilder:

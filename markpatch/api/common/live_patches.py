@@ -10,7 +10,7 @@ from markpatch.classes import NamedTuple
 from markpatch.elf.patch_records import patch_records
 from markpatch.errors import BadFileError, MarkpatchError, RefusedError
 from markpatch.model import NamedPatch, Outcome
-from markpatch.patching.named_patch import PatchRequest, summary_of
+from markpatch.patching.named_patch import PatchRequest, outcome_of
 from markpatch.targets.file.reverting import no_such_patch
 from markpatch.targets.process.live_patches.module_choice import matching_modules
 from markpatch.targets.process.live_patches.records import LivePart, read_parts
@@ -57,10 +57,7 @@ def patch_processes(request: PatchRequest, options: LiveOptions) -> Outcome:
 
     def job(target: ProcessTarget, only_checks: bool) -> Outcome:
         parts, committed = patch_process(target, request, options.module, options.waits, only_checks)
-        notices = [notice for part in parts for notice in part.notices]
-        return Outcome(
-            (), tuple(committed.edits), (*notices, *committed.notices), patch=summary_of(request.name, parts)
-        )
+        return outcome_of(request.name, parts, committed)
 
     undo = functools.partial(_revert, request.name, options._replace(module=None))
     return _FamilyChange(options, job, undo).run()

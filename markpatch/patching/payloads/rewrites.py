@@ -15,7 +15,7 @@ from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.arch.sequences import LINK
 from markpatch.classes import replace
-from markpatch.elf.image import Image
+from markpatch.elf.image import Image, overlap
 from markpatch.elf.objects import ObjectFile
 from markpatch.errors import RefusedError
 from markpatch.model import Bytes, Call, Insert, IsaName, Replace
@@ -114,7 +114,7 @@ class Rewrites:
         taken = [(other.step.subject, _span_of(other.step)) for other in self._overwrites]
         taken += [(other.subject, range(at.address, at.end)) for other, at in self._instructions.items()]
         for subject, other_span in taken:
-            if _overlap(span, other_span):
+            if overlap(span, other_span):
                 raise CannotPatchError(f"it overlaps the patch at {subject}")
         self._overwrites.append(overwrite)
         self._code_map.pins.keep(span, f"it overlaps the patch at {label}")
@@ -163,7 +163,7 @@ class Rewrites:
         """Return the steps for the raw bytes. Raises RefusedError if a plan's steps change any of the same."""
         steps = [overwrite.step for overwrite in self._overwrites]
         for step, other in itertools.product(steps, planned):
-            if isinstance(other, SetBytes) and _overlap(_span_of(step), _span_of(other)):
+            if isinstance(other, SetBytes) and overlap(_span_of(step), _span_of(other)):
                 raise RefusedError(self._refusal(step.subject, f"another patch must change {other.address:#x} too"))
         return steps
 
@@ -242,7 +242,3 @@ class Rewrites:
 
 def _span_of(step: SetBytes) -> range:
     return range(step.address, step.address + len(step.new))
-
-
-def _overlap(first: range, second: range) -> bool:
-    return first.start < second.stop and second.start < first.stop

@@ -11,6 +11,7 @@ from markpatch.dwarf.constants import At, Operator
 from markpatch.dwarf.entries import Entry, Expression
 from markpatch.dwarf.functions import C_LANGUAGES, is_variadic, parameters_of
 from markpatch.dwarf.types import Category, Type
+from markpatch.elf.image import overlap
 from markpatch.layouts.dispatcher import OPERAND_MEMORY
 from markpatch.probes.fields import Location
 from markpatch.probes.values.expressions import Machine
@@ -103,7 +104,7 @@ def completed(described: TypedObject, located: Entry | None, passed: Storage) ->
         return described.storage
     spans = [span for each in located.locations(lambda *_: True) for span in _located_bits(each.expression, size)]
     words = (range(8 * at, 8 * (at + word)) for at in range(0, size, word))
-    is_all_used = all(any(span.start < own.stop and own.start < span.stop for span in spans) for own in words)
+    is_all_used = all(any(overlap(span, own) for span in spans) for own in words)
     return passed if is_all_used else described.storage
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from markpatch.classes import NamedTuple
+from markpatch.elf.image import overlap
 from markpatch.errors import RefusedError
 from markpatch.patching.steps import SetBytes
 from markpatch.patching.target import Patch
@@ -20,11 +21,6 @@ class _Taken(NamedTuple):
     span: range
     by: str  # for messages
     way_out: str
-
-
-def overlap(first: range, second: range) -> bool:
-    """Return whether two spans share an address."""
-    return first.start < second.stop and second.start < first.stop
 
 
 def _taken_by_probes(patch_sets: PatchSets) -> Iterator[_Taken]:

@@ -13,11 +13,12 @@ from markpatch.analysis.loops import may_repeat
 from markpatch.analysis.program import Program
 from markpatch.arch.code import lift
 from markpatch.arch.neutral import Trait
+from markpatch.elf.image import overlap
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
 from markpatch.patching.steps import Disassembly, SetBytes
 from markpatch.patching.target import Patch
-from markpatch.targets.process.live_patches.collisions import check_untraced, overlap
+from markpatch.targets.process.live_patches.collisions import check_untraced
 from markpatch.targets.process.live_patches.records import (
     LivePart,
     PartState,

@@ -15,7 +15,7 @@ from markpatch.elf.patch_records import PatchRecord, patch_records
 from markpatch.errors import BadFileError, RefusedError
 from markpatch.model import Edit
 from markpatch.patching.fixes.space import ImportedSymbol, LinkNeeds, LinkSpace
-from markpatch.patching.named_patch import BuiltPatch, PatchRequest, PatchTarget, build_patch
+from markpatch.patching.named_patch import BuiltPatch, PatchRequest, PatchTarget, build_patch, name_is_taken
 from markpatch.patching.places import Spot
 from markpatch.patching.site_finder import RunningCode
 from markpatch.patching.steps import AddedCode, SetBytes, Step
@@ -89,9 +89,7 @@ class ProcessPatches(PatchTarget):
         for part in self._parts:
             if part.is_in_place and part.record.name == name:
                 is_same = part.record.request == self._digest and not part.is_partial
-                raise (AlreadyPatchedError if is_same else RefusedError)(
-                    f"{self.name}: has a patch named '{name}' already; revert that, or give another --name"
-                )
+                raise (AlreadyPatchedError if is_same else RefusedError)(name_is_taken(self.name, name))
 
     def _open_file(self, module: Module) -> ElfFile:
         """Return a module's file. One that is deleted or replaced, and cannot be opened, is rebuilt from memory."""
