@@ -74,6 +74,8 @@ def test_recipes(ordinary):
         r"getenv  getenv < .* < Py_BytesMain < ",
         r"PyDict_SetItem  str\n",
         r" PyImport_ImportModuleLevelObject\n",
+        r'(?s)PyDict_SetItemString\(PyObject \*.*PyImport_ImportModule.*name="\w+"',
+        r"(?m)^.*;Py_BytesMain;.*;PyBytes_FromStringAndSize [1-9]\d*$",
     ]
     with postgres(ordinary) as postmaster:
         load = POSTGRES / "pgbench", "-h", data, "-n", "-T", "600", "-f", "slow.sql", "postgres"
