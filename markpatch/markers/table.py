@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from markpatch.arch import ISAS
+from markpatch.c_literals import literal_value
 from markpatch.classes import NamedTuple, replace
 from markpatch.elf.headers import PF_W, TextBudget
 from markpatch.elf.image import Image
 from markpatch.errors import BadFileError
 from markpatch.markers import records
 from markpatch.markers.slots import slot_state
-from markpatch.markers.string_literals import literal_value
 from markpatch.markers.table_bounds import table_bounds
 from markpatch.model import Branch, IsaName, Layout, Marker, Semaphore, Site, Slots, State
 

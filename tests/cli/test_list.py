@@ -8,7 +8,7 @@ from support.schemas import validated
 from support.tools import FIXTURES, ISAS, binutil, build, check, cli, fixture_build, markers, overwrite, switched_on
 
 import markpatch
-from markpatch.markers.string_literals import literal_value
+from markpatch.c_literals import literal_value
 
 
 def test_table(server):

@@ -23,8 +23,8 @@ from fuzzing.mutation import jumble, mutate
 from markpatch.arch import ARCHITECTURES
 from markpatch.arch.operands import parse_operands
 from markpatch.arch.x86 import X86_64
+from markpatch.c_literals import literal_value
 from markpatch.elf.opening import open_all, open_linked
-from markpatch.markers.string_literals import literal_value
 from markpatch.probes.formats import fit_format
 from markpatch.probes.keys import ProbeKey, ValueRequest
 from markpatch.probes.markers import UnrecordableError

@@ -2,6 +2,7 @@
 
 import re
 
+from markpatch.c_literals import BadEscapeError, unescape
 from markpatch.classes import NamedTuple
 from markpatch.patching.instructions import CannotPatchError
 from markpatch.probes.values.syntax import Value, ValueSyntaxError, parse_value_at
@@ -13,9 +14,7 @@ _INTEGER = regex(
     r"(?P<digits>[-+]?(?:0[xX][0-9a-fA-F]{1,32}|0[0-7]{0,32}|[1-9]\d{0,31}))(?P<suffix>[uUlL]{0,3})(?![\w.])"
 )
 _QUOTED = regex(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
-_ESCAPE = regex(rb"\\(?:x(?P<hex>[0-9a-fA-F]{1,2})|(?P<octal>[0-3]?[0-7]{1,2})|(?P<letter>.))", re.DOTALL)
 _SPACE = regex(r"\s*")
-_ESCAPED = dict(zip(b"abefnrtv\\'\"?", b"\a\b\x1b\f\n\r\t\v\\'\"?", strict=True))
 
 
 class NumberLiteral(NamedTuple):
@@ -108,15 +107,10 @@ def _integer(text: str, match: re.Match[str]) -> NumberLiteral:
 
 def _unescaped(text: str, quoted: re.Match[str]) -> bytes:
     """Return the bytes between some quotes, with C's escape sequences replaced."""
-
-    def meaning(escape: re.Match[bytes]) -> bytes:
-        if escape["letter"] is None:
-            return bytes([int(escape["hex"], 16) if escape["hex"] else int(escape["octal"], 8)])
-        if escape["letter"][0] not in _ESCAPED:
-            raise _malformed(text, quoted.start(), "it has an escape sequence that C does not know")
-        return bytes([_ESCAPED[escape["letter"][0]]])
-
-    return _ESCAPE.sub(meaning, quoted[0][1:-1].encode(errors="surrogateescape"))
+    try:
+        return unescape(quoted[0][1:-1].encode(errors="surrogateescape"))
+    except BadEscapeError as error:
+        raise _malformed(text, quoted.start(), str(error)) from None
 
 
 def _past_space(text: str, position: int) -> int:

@@ -5,13 +5,13 @@ from collections.abc import Collection
 
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.expressions import NAME
+from markpatch.c_literals import BadEscapeError, unescape
 from markpatch.classes import NamedTuple
 from markpatch.regexes import regex
 
 _LABEL = regex(rf"({NAME}|\d+)\s*:\s*")
 _NUMBERED = regex(r"(?<![\w.#])(\d+)([bf])(?=\]?$)")  # such as 1f: the next label 1
 _CHARACTER = r"'(?P<character>\\x[0-9a-fA-F]{1,2}|\\[0-7]{1,3}|\\.|[^\\\r\n]|\\(?='))(?:'|(?![\w']))"
-_ESCAPES = dict(zip("abtnvfre\\'\"?", "\a\b\t\n\v\f\r\x1b\\'\"?", strict=True))
 
 
 class Statements(NamedTuple):
@@ -67,12 +67,10 @@ def _number_or_space(match: re.Match[str]) -> str:
     text = match["character"]
     if text is None:
         return " "
-    if len(text) == 1:
-        number = ord(text) if text.isascii() else None
-    elif text[1] in "01234567" or (text[1] == "x" and text[2:]):
-        number = int(text[2:], 16) if text[1] == "x" else int(text[1:], 8)
-    else:
-        number = ord(_ESCAPES[text[1]]) if text[1] in _ESCAPES else None
-    if number is None or number > 0xFF:
+    try:  # A lone backslash between quotes is itself, as in GNU as.
+        value = unescape(text.encode(errors="surrogatepass"))
+    except BadEscapeError:
+        value = b""
+    if len(value) != 1:
         raise CannotEncodeError(f"{match[0]} is not one byte, as C would write it; give its number")
-    return f"({number})"  # The brackets keep it apart from any digits beside it.
+    return f"({value[0]})"  # The brackets keep it apart from any digits beside it.

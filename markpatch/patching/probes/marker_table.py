@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from markpatch.arch.code import STUBS
+from markpatch.c_literals import spelling_of
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.layouts import abi
-from markpatch.markers.string_literals import spelling_of
 from markpatch.model import Marker
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.probes import ProbePlan, plan_probes
