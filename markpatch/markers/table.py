@@ -87,6 +87,7 @@ class _TableReader:
     def __init__(self, image: Image) -> None:
         self._image = image
         self._uses: dict[tuple[int, int], list[Record]] = defaultdict(list)
+        self._wrongly_folded: set[int] = set()  # the addresses of flags' sites that have several targets
         self._budget = TextBudget(image.path, "the strings of its marker table", sum(s.file_size for s in image.loads))
         self._name = functools.cache(self._read_name)
         self._text = functools.cache(self._read_text)
@@ -115,7 +116,9 @@ class _TableReader:
             elif not self._image.is_code(record.code):
                 table.discarded.append((name, record))
             else:  # identical code folding can leave several records for one site
-                found[name, _layout(record)].setdefault(record.code, record)
+                first = found[name, _layout(record)].setdefault(record.code, record)
+                if record.flags & records.OF_FLAG and first.target != record.target:
+                    self._wrongly_folded.add(record.code)
         for uses in self._uses.values():
             uses.sort(key=lambda use: use.code)
         for (name, layout), by_address in found.items():
@@ -229,6 +232,8 @@ class _TableReader:
         image = self._image
         if switch is None:
             return None, f"its table record at {record.address:#x} is invalid"
+        if record.code in self._wrongly_folded:
+            return None, "the linker has folded it with a site that leads elsewhere; link without --icf"
         if not image.is_code(record.target):
             what = "target" if record.flags & records.OF_FLAG else "call path"
             return None, f"its {what}, {record.target:#x}, is not code"

@@ -5,9 +5,11 @@ import re
 import pytest
 from support.auditing import complaints
 from support.flags import SOURCES, build_library
-from support.tools import ISAS, binutil, build, build_text, check, markers, run, switched_on
+from support.tools import ISAS, binutil, build, build_text, check, markers, overwrite, run, switched_on
 
 import markpatch
+from markpatch.elf.opening import open_linked
+from markpatch.markers.table import _records
 
 FORMS = {
     (): "0 0 0 1 120 1 1 0\n",
@@ -92,6 +94,38 @@ def test_a_library_is_switched_apart_from_its_program(tmp_path, isa, layout):
     markpatch.enable(library, "fast", in_place=True)
     assert output_with(program, (), isa) == "0 0 0 1 120 1 1 1\n"
     assert output_with(program, ["fast"], isa) == FORMS["fast",]
+
+
+TWINS = """#include <markpatch.h>
+#include <stdio.h>
+__attribute__((noinline)) int first(void) { return MARK_IF(fast) ? 11 : 22; }
+__attribute__((noinline)) int second(void) { return MARK_IF(other) ? 11 : 22; }
+__attribute__((noinline)) int third(void) { return MARK_IF(fast) ? 11 : 22; }
+int main(void) { return printf("%d %d %d\\n", first(), second(), third()) < 0; }
+"""
+FOLDED = "-O2", "-ffunction-sections", "-Wl,--icf=all"
+
+
+@pytest.mark.parametrize(
+    ("isa", "cc", "ld"),
+    [("x86_64", "gcc", "gold"), ("aarch64", "gcc", "mold"), ("i386", "clang", "lld"), ("thumb", "clang", "lld")],
+)
+def test_a_linker_does_not_fold_functions_that_differ_only_in_their_flags(tmp_path, isa, cc, ld):
+    program = build_text(tmp_path, TWINS, *FOLDED, isa=isa, cc=cc, ld=ld)
+    assert output_with(program, ["fast"], isa) == "11 22 11\n"
+    assert output_with(program, ["other"], isa) == "22 11 22\n"
+
+
+def test_a_folded_site_with_two_targets_is_refused(tmp_path):
+    """That takes functions which differ only in cold parts that no instruction refers to. Here a record is changed."""
+    program = build_text(tmp_path, TWINS, *FOLDED, "-fno-ipa-icf", ld="gold")
+    (site,) = markers(program)["fast"].sites
+    elf, _ = open_linked(str(program))
+    record = next(record for record in _records(elf) if record.code == site.address and record.width)
+    field = record.address + 16
+    overwrite(program, elf.offset_of(field, 4), (site.call_path + 5 - field).to_bytes(4, "little", signed=True))
+    with pytest.raises(markpatch.RefusedError, match="link without --icf"):
+        switched_on(program, "fast")
 
 
 LOOP = """#include <markpatch.h>

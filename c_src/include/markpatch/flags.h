@@ -25,9 +25,19 @@
         MARK__FLAG_RECORD("%%", MARKPATCH_SLOT, "9b - 8b", name, "21b", "%l[mark__on]", "7b - .") \
         : : : MARK__SLOT_SCRATCH : mark__on)
 #else
+
+/* Nothing in the code of a nop site says whose it is, so a linker with --icf would fold two functions that differ only
+ * in their flags. A relocation that changes no byte keeps them apart. The kernel folds nothing, and its loader for
+ * some machines rejects such a relocation. */
+#ifdef __KERNEL__
+#define MARK__KEEP_APART(name) ""
+#else
+#define MARK__KEEP_APART(name) ".reloc ., BFD_RELOC_NONE, " MARK__FLAG(name) "\n"
+#endif
+
 #define MARK__FLAG_SITE(name)                                                         \
     __asm__ __inline goto(                                                            \
-        MARK__NOP_SITE                                                                \
+        MARK__KEEP_APART(name) MARK__NOP_SITE                                         \
         MARK__FLAG_RECORD("%%", MARK__NOP_KIND, "2b - 21b", name, "21b", "%l[mark__on]", MARK__NOP_DETAIL) \
         : : : : mark__on)
 #endif

@@ -177,7 +177,7 @@ def why_refused(section: Section) -> str | None:
     if name == ".note.GNU-stack" and flags & SHF_EXECINSTR:
         return "it asks for an executable stack, as a pointer to a nested function does; use a plain function"
     if name in (".note.stapsdt", ".note.markpatch"):
-        return "tools would not find the probes and markers of a fix; take them out"
+        return "tools would not find the markers, flags and USDT probes of a fix; take them out"
     if not flags & SHF_ALLOC or name in _FOR_OTHER_LINKERS:
         return None
     if flags & SHF_EXECINSTR and flags & SHF_WRITE:
