@@ -1,4 +1,4 @@
-"""Find, check and switch the markers in ELF binaries. docs/api.md describes this interface."""
+"""Mark, trace and patch Linux programs, in their files or while they run. docs/api.md describes this interface."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -72,7 +72,9 @@ def _verbs_needed_for(argv: Sequence[str]) -> Sequence[str]:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse the command line. Only the module of the given verb is imported, which keeps start-up short."""
-    parser = _Parser(prog="markpatch", description="Find, check and switch the markers in ELF binaries.")
+    parser = _Parser(
+        prog="markpatch", description="Mark, trace and patch Linux programs, in their files or while they run."
+    )
     parser.add_argument("--version", action="version", version=f"markpatch {markpatch.__version__}")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _verbs_needed_for(argv):
@@ -129,7 +131,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     prepare_streams()
     if argv is None:  # This process is ours, and not a program's that calls `main`.
         find_own_modules_directly()
-        vars(argparse)["_"] = str  # Looking for translations of its messages imports `locale`, and there are none.
+        # Looking for translations of argparse's messages imports `locale`, and there are none.
+        vars(argparse)["_"] = lambda message: message
     try:
         reserve = bytes(_MEMORY_TO_REPORT)
         try:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.debian import POSTGRES, postgres
+from support.docs import BLOCK, missing_output
 from support.tools import FIXTURES, ROOT, capture, check, cli, need, run_compiler
 
 import markpatch
@@ -18,7 +19,6 @@ from markpatch import cli as command_line
 from markpatch.checks.findings import RULES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(sh|python|make)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # test_install.py installs the package and .ci/run makes demo and runs pytest. Benchmarks are not tests.
 RUN_ELSEWHERE = re.compile(
     r"^(pip install \.|make (demo|test|dist|bench|fuzz)|\S*python -m benchmarks|\S*bin/pytest).*$", re.MULTILINE
@@ -55,11 +55,7 @@ def test_commands(page, tmp_path):
     environment = os.environ | {"PATH": path}
     result = capture("bash", "-eo", "pipefail", "-c", script, cwd=tmp_path, env=environment, timeout=120)
     assert result.returncode == 0, result.stderr
-    # A comment that looks like a marker's line says what the command prints.
-    for expected in re.findall(
-        r"# ((?:req_\w+|python:\w+|log|reply|\w+:(?:entry|return)|\w+\.c:\d+): .*|total \d.*)", script
-    ):
-        assert expected in result.stdout + result.stderr
+    assert missing_output(script, result) == []
 
 
 @pytest.mark.exhaustive
@@ -102,8 +98,9 @@ def test_links_lead_somewhere():
 
 def test_every_rule_and_verb_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    verbs = re.findall(r"^    (\w+) +\w", check(sys.executable, "-m", "markpatch", "--help"), re.MULTILINE)
-    assert len(verbs) > 10
+    usage = check(sys.executable, "-m", "markpatch", "--help")
+    verbs = re.findall(r"^    (\w+) +\w", usage, re.MULTILINE)
+    assert (verbs, "None" in usage) == (list(command_line._VERBS), False)
     assert [rule for rule in RULES if f"| `{rule}` |" not in text] == []
     assert [verb for verb in verbs if f"markpatch {verb} " not in text] == []
 

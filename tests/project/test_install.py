@@ -1,4 +1,4 @@
-"""The README's three commands, from packages installed outside the checkout."""
+"""Marking, tracing and patching as in the README, and the other verbs, from packages installed outside the checkout."""
 
 import os
 import platform
@@ -10,6 +10,7 @@ import zipfile
 
 import pytest
 from support import server
+from support.docs import first_screen, missing_output
 from support.examples import check_examples
 from support.tools import FIXTURES, ISAS, ROOT, build, capture, check, need, run
 from support.wheels import copy_checkout, release_wheel, with_caching_compilers
@@ -33,7 +34,6 @@ EVERY_VERB = """cc $(markpatch config --cflags) -O2 -g -DCLASSIC=1 -w server.c s
 markpatch list classic | grep -q 'store.c:[0-9]'
 markpatch audit server >/dev/null
 markpatch show server boot | grep -q 'test eax'
-markpatch trace -e boot -- ./server | grep -q ' boot: ready'
 markpatch run -e boot -- ./server 2>&1 | grep -q '^boot: ready'
 markpatch enable /usr/bin/python3.11 'python:import*start=%s' -o python
 ./python -c 'import json' 2>&1 | grep -q 'start: json'
@@ -50,6 +50,15 @@ markpatch run -e boot -- ./server
 markpatch trace -e req_error -- ./server
 """
 FOREIGN = "markpatch enable {0} app:floats -o {0}.on"
+
+
+def check_first_screen(folder, environment):
+    """The README's first commands mark, switch a flag, trace and patch, with no file of the checkout."""
+    folder.mkdir()
+    script = first_screen()
+    assert all(word in script for word in ("MARK(", "MARK_IF(", "markpatch trace", "markpatch patch"))
+    result = capture("sh", "-ec", script.replace(" && ", "\n"), cwd=folder, env=environment)
+    assert (result.returncode, missing_output(script, result)) == (0, []), result.stderr
 
 
 def check_without_a_compiler(venv, work, environment, isas):
@@ -97,8 +106,9 @@ def test_installed(source, tmp_path):
     markpatch enable server 'req_*' -o server.on 2>/dev/null && ./server.on"""
     environment = os.environ | {"PATH": f"{tmp_path}/venv/bin:{os.environ['PATH']}"}
     environment |= {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
-    check("sh", "-exc", script + "\n" + EVERY_VERB, cwd=work, env=environment)
+    check_first_screen(tmp_path / "empty", environment)
     result = capture("sh", "-ec", script, cwd=work, env=environment)
+    check("sh", "-exc", EVERY_VERB, cwd=work, env=environment)
     assert result.stderr.splitlines() == server.hits("req_start", "req_timing", "req_done", "req_error")
     assert "store_scan" in result.stdout
     assert result.stdout.endswith(server.OUTPUT)
