@@ -123,6 +123,19 @@ INDEX_PUBLIC unsigned index_isa(const char *name);
 INDEX_PUBLIC size_t index_find(const uint8_t *bytes, size_t size, const uint8_t *needle, size_t length,
                                uint64_t *offsets, size_t most);
 
+/* From the word at `*at` of an .eh_frame, move past each FDE whose CIE is marked in `is_usual_common`, which has a byte
+ * for each word. Store the index of each one's word with the distance to its code, and return how many there are. */
+INDEX_PUBLIC size_t index_list_plain_frames(const uint32_t *words, size_t count, const uint8_t *is_usual_common,
+                                            size_t *at, uint32_t *places);
+
+/* Add an amount to the words at some indexes, or to those whose values are at least `low` and less than `high`. */
+INDEX_PUBLIC void index_add_to_words(uint32_t *words, const uint32_t *places, size_t count, uint32_t amount);
+INDEX_PUBLIC void index_add_to_words_between(int32_t *words, size_t count, int64_t low, int64_t high, uint32_t amount);
+
+/* Return whether the words at some indexes, or with NULL the first ones, exceed those of another array by an amount. */
+INDEX_PUBLIC int index_words_differ_by(const uint32_t *words, const uint32_t *others, const uint32_t *places,
+                                       size_t count, uint32_t amount);
+
 /* Return a new index, or NULL. */
 INDEX_PUBLIC struct index *index_new(const struct capstone_calls *capstone);
 INDEX_PUBLIC void index_free(struct index *index);

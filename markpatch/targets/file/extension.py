@@ -3,8 +3,11 @@
 LIEF is not used because it moves the code of most files and breaks some. That page has the figures.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from markpatch.arch.cfi import FrameRules, FrameSeries
 from markpatch.classes import NamedTuple
@@ -36,17 +39,13 @@ from markpatch.targets.file.layout import (
 from markpatch.targets.file.movable_sections import TABLE_TAGS, moved_contents
 from markpatch.targets.file.registered_frames import lead_into_copy, move_index_bounds
 from markpatch.targets.file.symbols import AddedSymbols
-from markpatch.targets.unwind.frames import (
-    AddedFrames,
-    FrameSection,
-    SearchTable,
-    own_entries,
-    own_outline,
-    read_search_table,
-)
-from markpatch.targets.unwind.index import IndexWriter
+from markpatch.targets.unwind.frames import AddedFrames, FrameSection, SearchTable
 from markpatch.targets.unwind.inherited import InheritedFrames
 from markpatch.targets.unwind.relays import with_relays
+from markpatch.targets.unwind.stored_frames import own_entries, own_outline, read_search_table
+
+if TYPE_CHECKING:
+    from markpatch.targets.unwind.index import IndexWriter
 
 DATA_SLACK = 16 << 10  # addresses left free below the added segment, for the data of later extensions
 MOST_DATA = 256 << 20  # with the .bss, which comes to be stored in the file
@@ -324,6 +323,8 @@ class Extension:
         index = self._elf.architecture.unwind_index
         if not (index and self._frames and self._elf.segment_of_type(index.segment_type)):
             return None
+        from markpatch.targets.unwind.index import IndexWriter
+
         writer = IndexWriter(self._elf.architecture, self._elf, address)
         for frame in self._frames.each():
             writer.add(frame)
@@ -338,12 +339,11 @@ class Extension:
         if outline is None or self._table is None:
             yield from self._rebuilt_unwind_tables(address, inherited)
             return
-        section = FrameSection(address)
-        section.add_block(outline)
+        section = FrameSection(address, outline.copy_for(address))
         rows = [
             row for row in section.add_rules(self._frames, self._elf.pointer_size) if row[0] not in inherited.starts
         ]
-        contents, moved = section.contents(), range(outline.address, outline.address + len(outline.data))
+        contents, moved = section.contents(), outline.addresses
         yield FRAMES_SECTION, contents
         yield TABLE_SECTION, self._table.pack_copy(address + len(contents), moved, address, [*inherited.rows, *rows])
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile, map_file
-from markpatch.elf.frame_outline import outline_frames
 from markpatch.elf.headers import PF_W, PF_X
 from markpatch.elf.unwind import dwarf_frames
 from markpatch.errors import BadFileError, RefusedError
@@ -19,7 +18,7 @@ from markpatch.targets.file.layout import (
     round_up,
 )
 from markpatch.targets.file.movable_sections import TABLE_TAGS
-from markpatch.targets.unwind.frames import read_search_table
+from markpatch.targets.unwind.stored_frames import outline_frames, read_search_table
 
 
 def check_extended(original: ElfFile, path: str) -> None:
@@ -111,7 +110,10 @@ def _content_faults(old: ElfFile, new: ElfFile) -> Iterator[str]:
 
 def _has_frames_of(new: ElfFile, old: ElfFile) -> bool:
     """Return whether a file describes every frame that another did. The entries that follow those are not read."""
-    outline, copy = outline_frames(old), new.section_named(FRAMES_SECTION)
+    own, copy = old.section_named(FRAMES_SECTION), new.section_named(FRAMES_SECTION)
+    if own and copy and own.address == copy.address and old.contents(own) == new.contents(copy):
+        return True
+    outline = outline_frames(old)
     if outline and copy and outline.has_same_frames_as(new.contents(copy), copy.address, new.pointer_size):
         return True
     missing = {(frame.start, frame.end, frame.handlers) for frame in dwarf_frames(old)}

@@ -5,24 +5,20 @@ that section is copied, with the added entries at its end.
 """
 
 import array
-import bisect
 import operator
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain, repeat
 
 from markpatch.arch.cfi import FrameRules, FrameSeries, frames_of
 from markpatch.arch.interface import AddedRow
 from markpatch.classes import NamedTuple, dataclass, field
-from markpatch.elf.file import ElfFile
-from markpatch.elf.frame_outline import FrameOutline, outline_frames
-from markpatch.elf.headers import PT_GNU_EH_FRAME
-from markpatch.elf.unwind import DamagedFramesError, FrameDescription, UnwindEntry, read_entries
+from markpatch.elf.unwind import FrameDescription, UnwindEntry
 
 TERMINATOR = bytes(4)  # of an .eh_frame
 _PC_RELATIVE = 0x1B  # and four bytes, signed
 # The version, and the encodings of the .eh_frame pointer, the count and the rows: the form that linkers write.
-_TABLE_START = bytes([1, _PC_RELATIVE, 0x03, 0x3B])
+TABLE_START = bytes([1, _PC_RELATIVE, 0x03, 0x3B])
 _FDE_HEAD = struct.Struct("<IIiIB")  # the size, the CIE, the code's address and size, and no augmentation data
 
 
@@ -34,7 +30,7 @@ class SearchTable(NamedTuple):
 
     def pack(self, address: int) -> bytes:
         """Return the table's bytes, to be stored at an address."""
-        head = _TABLE_START + struct.pack("<iI", self.eh_frame - address - 4, len(self.rows))
+        head = TABLE_START + struct.pack("<iI", self.eh_frame - address - 4, len(self.rows))
         distances = map(operator.sub, chain.from_iterable(sorted(self.rows)), repeat(address))
         return head + array.array("i", distances).tobytes()
 
@@ -68,52 +64,6 @@ class AddedFrames:
         return single + frames_of(series for series in self.series if series.template.is_for_debuggers)
 
 
-class StoredSearchTable(NamedTuple):
-    """A file's .eh_frame_hdr. It can have so many rows that they are kept as they are stored."""
-
-    address: int
-    eh_frame: int
-    starts: Sequence[int]  # of the functions, as distances from `address`
-    entries: Sequence[int]  # and of their FDEs
-
-    @property
-    def rows(self) -> list[tuple[int, int]]:
-        """The addresses of each function and of its FDE."""
-        return [(self.address + code, self.address + fde) for code, fde in zip(self.starts, self.entries, strict=True)]
-
-    def has_functions_of(self, other: "StoredSearchTable") -> bool:
-        """Return whether this table has a row for every function that another has."""
-        moves = set(map(operator.sub, other.starts, self.starts))
-        if len(self.starts) >= len(other.starts) and moves <= {self.address - other.address}:
-            return True
-        return dict(other.rows).keys() <= dict(self.rows).keys()
-
-    def pack_copy(self, address: int, moved: range, eh_frame: int, added: list[tuple[int, int]]) -> bytes:
-        """Return a copy for an address, with more rows. The entries in `moved` have gone to `eh_frame`, as a block."""
-        shift, first, end = self.address - address, moved.start - self.address, moved.stop - self.address
-        further = shift + eh_frame - moved.start
-        starts = [start + shift for start in self.starts]
-        entries = [entry + (further if first <= entry < end else shift) for entry in self.entries]
-        for code, fde in sorted(added):
-            position = bisect.bisect(starts, code - address)
-            starts.insert(position, code - address)
-            entries.insert(position, fde - address)
-        rows = array.array("i", bytes(8 * len(starts)))
-        rows[::2], rows[1::2] = array.array("i", starts), array.array("i", entries)
-        return _TABLE_START + struct.pack("<iI", eh_frame - address - 4, len(starts)) + rows.tobytes()
-
-
-def read_search_table(elf: ElfFile) -> StoredSearchTable | None:
-    """Read a file's .eh_frame_hdr, or return None if it has none in the form that linkers write."""
-    for segment in elf.segments:
-        at = segment.address
-        if segment.type == PT_GNU_EH_FRAME and segment.size >= 12 and elf.read_up_to(at, 4) == _TABLE_START:
-            eh_frame, count = struct.unpack("<iI", elf.read(at + 4, 8))
-            rows = array.array("i", elf.read(at, 12 + 8 * count)[12:])
-            return StoredSearchTable(at, at + 4 + eh_frame, rows[::2], rows[1::2])
-    return None
-
-
 def common_entry(frame: FrameRules, pointer_size: int) -> bytes:
     """Return the CIE that goes with the rules for some added code."""
     data_unit = -pointer_size if frame.data_unit is None else frame.data_unit
@@ -134,30 +84,6 @@ def with_rules(description: FrameDescription, rules: bytes) -> UnwindEntry:
     body = description.entry.data[4 : description.head_size] + rules
     body += bytes(-len(body) % 4)
     return description.entry._replace(data=struct.pack("<I", len(body)) + body)
-
-
-def own_entries(elf: ElfFile) -> list[UnwindEntry] | None:
-    """Return the entries of a file's .eh_frame section, or None if a copy of them might not mean the same."""
-    section = elf.section_named(".eh_frame")
-    if section is None:
-        return None if read_search_table(elf) or not elf.sections else []
-    try:
-        entries = list(read_entries(elf.contents(section), section.address, elf.pointer_size))
-    except DamagedFramesError:
-        return None
-    return entries if _can_move(elf, entries) else None
-
-
-def own_outline(elf: ElfFile) -> FrameOutline | None:
-    """Return the outline of a file's .eh_frame, if it has one and can be copied as a block."""
-    outline = outline_frames(elf)
-    return outline if outline and _can_move(elf, outline.others) else None
-
-
-def _can_move(elf: ElfFile, entries: Iterable[UnwindEntry]) -> bool:
-    """An absolute address can stay as it is, unless the dynamic linker has to relocate it."""
-    others = {encoding for entry in entries for encoding in entry.other_encodings}
-    return all(not encoding & 0x70 and not elf.is_position_independent for encoding in others)
 
 
 class FrameSection:
@@ -185,17 +111,6 @@ class FrameSection:
             placed[entry.address] = address
             self._data += data
         return placed
-
-    def add_block(self, outline: FrameOutline) -> None:
-        """Append a copy of a whole .eh_frame, whose entries so keep their offsets."""
-        shift, words = outline.address - self._address - len(self._data), array.array("i", outline.data)
-        for index in outline.plain:
-            words[index] += shift
-        for entry in outline.others:
-            for offset, layout in entry.relative:
-                at = entry.address - outline.address + offset
-                struct.pack_into(layout, words, at, struct.unpack_from(layout, words, at)[0] + shift)
-        self._data += words
 
     def add_rules(self, frames: AddedFrames, pointer_size: int) -> list[tuple[int, int]]:
         """Append an FDE for each piece of added code. Returns the rows for the search table."""
