@@ -33,12 +33,9 @@ from markpatch.native.runtime import SHARED, compile_shared
 from markpatch.resources import BUILT, PACKAGE, STAMP, c_source_dir, packaged_file, source_stamp
 
 _PLAIN_COMMAND = """#!python
-import shutil
-import sys
+from markpatch.cli import run_and_exit
 
-from markpatch.cli import main
-
-sys.exit(main())
+run_and_exit()
 """
 
 

@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import markpatch
 from markpatch import progress
@@ -159,3 +159,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     for message in messages:
         say(message)
     return 2
+
+
+def run_and_exit() -> NoReturn:
+    """Be the `markpatch` command: run one verb, and end the process at once.
+
+    Python would first take 4 ms to free its modules. A verb closes its own files and waits for its own threads and
+    children, so nothing else is left to do. `python -m markpatch` exits in the usual way, as a profiler needs.
+    """
+    status = main()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):  # `main` has reported that.
+            stream.flush()
+    os._exit(status)
