@@ -174,7 +174,10 @@ class SymbolTable:
 
     def in_section(self, index: int) -> Iterator[Symbol]:
         """Yield the symbols that are defined in the section with this index."""
-        return self._within_budget(compress(count(), map(index.__eq__, self._sections)))
+        if not 0 <= index < 1 << 16:
+            return iter(())
+        places = _occurrences(self._section_column, index.to_bytes(2, "little"))
+        return self._within_budget(at // 2 for at in places if at % 2 == 0)
 
     def of_type(self, type: int) -> Iterator[Symbol]:
         """Yield the symbols of one type, such as STT_GNU_IFUNC."""
@@ -337,6 +340,10 @@ class SymbolTable:
     @functools.cached_property
     def _name_column(self) -> bytes:
         return bytes(self._column("I", 0))
+
+    @functools.cached_property
+    def _section_column(self) -> bytes:
+        return bytes(self._sections)
 
     @functools.cached_property
     def _address_plane(self) -> bytes:

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from markpatch.analysis.module_scan import start_scanning
 from markpatch.arch.assembler import Assembler, start_assembler
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.classes import NamedTuple
@@ -95,6 +96,10 @@ class PatchTarget(abc.ABC):
         """Return the linked file for the fixes that wrap some functions. Only a process has a choice, or refuses."""
         return self.files()[0]
 
+    def only_file(self) -> ElfFile | None:
+        """Return the linked file that any fix will go into, if that is known before the fix has been read."""
+        return None
+
     def image_of(self, elf: ElfFile) -> Image:
         """Return what will be changed for one of the files: the file itself, or the module that a process has of it."""
         return elf
@@ -138,6 +143,9 @@ def build_patch(request: PatchRequest, target: PatchTarget) -> list[BuiltPatch]:
             located.append(locate_patch(wanted, target.find, request.ignores_copies))
     with start_assembler() as assembler:
         builders = {elf: _PartBuilder(elf, target, assembler) for elf in dict.fromkeys(each.elf for each in located)}
+        if request.fixes and (only := target.only_file()):
+            builders[only] = builders.get(only) or _PartBuilder(only, target, assembler)
+            builders[only].start_scanning()
         home, fixes = None, None  # the file that the fixes are linked into, and the fixes
         with _gathering(refusals):
             home, fixes = _read_fixes(request, target, located)
@@ -230,6 +238,10 @@ class _PartBuilder:
         self._places: list[str] = []
         self._notices: list[str] = []
         self._earlier = EarlierPatches(target.earlier_patches(elf), self._code_map)
+
+    def start_scanning(self) -> None:
+        """Have another processor look for the branch targets of a large file, while the fixes are compiled and read."""
+        start_scanning(self._code_map.analysis)
 
     def add(self, located: LocatedPatch, patch: Replace | Insert | Bytes) -> None:
         """Check and add a patch of assembly or of bytes. Raises RefusedError."""

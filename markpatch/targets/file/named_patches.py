@@ -30,6 +30,9 @@ class FilePatches(PatchTarget):
     def files(self) -> Sequence[ElfFile]:
         return [self._unpatched]
 
+    def only_file(self) -> ElfFile:
+        return self._unpatched
+
     @functools.cached_property
     def _unpatched(self) -> ElfFile:
         """The file with the old bytes of all its patches. What those have added stays, so no address differs."""

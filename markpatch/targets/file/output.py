@@ -16,6 +16,7 @@ from markpatch.progress import tracked
 _CHUNK = 1 << 22
 _BLOCK = 1 << 14  # the edits within so many bytes are made with one write
 _WORTH_A_THREAD = 1 << 21  # the size of a file from which it is copied ahead
+_SYNCHRONOUS = getattr(os, "RWF_SYNC", 0)  # Without it, the last fsync has more to do.
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
@@ -44,8 +45,9 @@ class EarlyCopy:
 
     def _fill(self) -> None:
         with contextlib.suppress(OSError):  # `write_copy` then tries again, and reports it.
-            _write_all(self.descriptor, memoryview(self.data), 0)
-            os.fsync(self.descriptor)
+            # One call both writes and syncs, since this thread may not get the GIL again until it is waited for.
+            count = os.pwritev(self.descriptor, [self.data], 0, _SYNCHRONOUS)
+            _write_all(self.descriptor, memoryview(self.data)[count:], count)
             self._is_whole = True
 
 

@@ -14,7 +14,6 @@ from markpatch.markers import why_no_markers
 from markpatch.model import Edit, Import, Marker, Pointer
 from markpatch.patching.steps import AddedCode, SetPointer, Step
 from markpatch.patching.target import CodeSpace, Committed, Patch, ProbePatch, ScratchRegion, Target
-from markpatch.probes.print_guard import unguarded_writes
 from markpatch.targets.file.added_segment import AddedSegment
 from markpatch.targets.file.edits import edited, file_edits
 from markpatch.targets.file.layout import appended_size
@@ -99,6 +98,8 @@ class FileTarget(Target):
 
     def add_print_guard(self, image: Image, markers: Sequence[Marker]) -> bool:
         """Extend the file in memory, and keep the record with which `disable` can undo that."""
+        from markpatch.probes.print_guard import unguarded_writes
+
         if self.elf is not self.original or not unguarded_writes(self.elf, markers):
             return False
         from markpatch.patching.probes.marker_table import add_print_guard

@@ -128,6 +128,7 @@ def _kept_pieces(earlier: ElfFile, changed: ElfFile) -> Iterator[_KeptPiece]:
             skipped = max(headers_end - min(old.offset, new.offset), 0)
             size = min(old.file_size, new.file_size) - skipped
             yield from _equal_runs(earlier.data, changed.data, old.offset + skipped, new.offset + skipped, size)
+    yield from _moved_sections(earlier, changed)
     for before, after in zip(earlier.sections, changed.sections, strict=False):
         is_loaded = before.flags & headers.SHF_ALLOC
         if (is_loaded and earlier.loads) or not {before.type, after.type}.isdisjoint([0, headers.SHT_NOBITS]):
@@ -137,6 +138,15 @@ def _kept_pieces(earlier: ElfFile, changed: ElfFile) -> Iterator[_KeptPiece]:
         # In a table that has changed, the same offset may be that of another entry.
         is_carried = bool(is_loaded) or sum(run.size for run in runs) == before.size
         yield from (run._replace(is_carried=is_carried) for run in runs)
+
+
+def _moved_sections(earlier: ElfFile, changed: ElfFile) -> Iterator[_KeptPiece]:
+    """Yield the loaded sections that have made way for a program header. A large hash table is slow to compress."""
+    for before, after in zip(earlier.sections, changed.sections, strict=False):
+        if before.flags & headers.SHF_ALLOC and before.size and not after.size:
+            successor, contents = changed.section_named(before.name), earlier.contents(before)
+            if successor and contents and changed.contents(successor) == contents:
+                yield _KeptPiece(before.offset, successor.offset, before.size, False)
 
 
 def _equal_runs(earlier: Contents, changed: Contents, old: int, new: int, size: int) -> Iterator[_KeptPiece]:
