@@ -13,7 +13,7 @@
 enum { SPARE_SLOTS = 1024 };
 enum { SPAN_SLOTS = 2 * MOST_SPANS_AT_ONCE + SPARE_SLOTS, SPAN_CHAINS = 1 << 16 };
 
-enum { THREAD_CHAINS = 1 << 12 };
+enum { THREAD_CHAINS = 1 << 16 };
 
 /* A thread in which spans have begun. */
 struct thread {
@@ -72,7 +72,7 @@ static inline struct thread *thread_of(struct pairing *pairing, const struct eve
 /* Forgets the threads that have no open span. */
 static inline void free_idle_threads(struct pairing *pairing)
 {
-    for (size_t index = 0; index < THREAD_CHAINS; index++) {
+    for (size_t index = 0; pairing->thread_count && index < THREAD_CHAINS; index++) {
         for (struct thread **link = &pairing->threads[index], *thread; (thread = *link);) {
             if (thread->newest) {
                 link = &thread->next;

@@ -48,7 +48,9 @@ struct span_table {
 
 static inline uint32_t *span_chain(struct span_table *table, const struct span_key *key)
 {
-    uint64_t hash = (key->call ^ (uint64_t)key->tid << 32 ^ (uint64_t)key->stem * 0x85ebca6bu) * 0x9e3779b97f4a7c15u;
+    /* The pid matters, as the children of one process all have their stacks at the same address. */
+    uint64_t thread = (uint64_t)key->tid << 32 ^ (uint64_t)key->pid * 0xc2b2ae3d27d4eb4fu;
+    uint64_t hash = (key->call ^ thread ^ (uint64_t)key->stem * 0x85ebca6bu) * 0x9e3779b97f4a7c15u;
 
     return &table->chains[(hash >> 48) % SPAN_CHAINS];
 }
