@@ -10,9 +10,13 @@
 #define MARKPATCH_COVERS_H
 
 #include "pairing.h"
+#include "table.h"
 
-enum { COVER_CHAINS = 1 << 16, LEAST_STRETCHES = 4 };
+enum { SPARE_COVERS = 1 << 16, LEAST_STRETCHES = 4 };
 enum { MOST_UNORDERED_STRETCHES = 1 << 16 }; /* that a cover keeps apart for first events which may still come */
+/* Freeing and joining only save memory. So that they take no time in proportion to a thread's open spans, they look at
+ * no more than this many for each cover, and for each stretch. */
+enum { SPANS_SEEN_FOR_COVER = 64, SPANS_SEEN_FOR_STRETCH = 8 };
 
 /* Some time in which `covered` nanoseconds were inside spans. No open span began in it, unless all of it is covered. */
 struct stretch {
@@ -20,58 +24,66 @@ struct stretch {
 };
 
 struct cover {
-    struct cover *next; /* in its hash chain */
-    const struct sums *row; /* null for the spans of all rows */
     uint32_t pid, tid;
+    uint32_t name; /* that of its row, or 0 for the spans of all rows */
     uint32_t count, capacity;
     struct stretch *stretches; /* in order of time */
 };
 
-/* The covers of one `stat`. A table of zeros is empty. */
+/* The covers of one `stat`. */
 struct covers {
-    size_t count, most;
-    struct cover *chains[COVER_CHAINS];
+    struct pairing *pairing;
+    struct table table;                     /* by row and thread */
+    size_t most;                            /* At this many, those that can no longer matter are freed. */
+    uint32_t span_names[TRACE_MAX_ENTRIES]; /* the name of the rows, for each type of first event that has come */
 };
 
-/* Frees the covers of the threads that have no open span; or all, if `pairing` is null. */
-static inline void free_covers(struct covers *covers, struct pairing *pairing)
+/* Returns whether a span that is yet to end may have moments in a cover. A process that exits inside a call leaves that
+ * open for good, and should not keep a cover for every function that it has called. */
+static inline bool may_matter(const struct covers *covers, const struct cover *cover)
 {
-    for (size_t index = 0; covers->count && index < COVER_CHAINS; index++) {
-        for (struct cover **link = &covers->chains[index], *cover; (cover = *link);) {
-            struct event ids = {.pid = cover->pid, .tid = cover->tid};
-            const struct thread *thread = pairing ? thread_of(pairing, &ids) : NULL;
+    struct event ids = {.pid = cover->pid, .tid = cover->tid};
+    const struct thread *thread = thread_of(covers->pairing, &ids);
+    struct begun *open = thread ? thread->newest : NULL;
 
-            if (thread && thread->newest) {
-                link = &cover->next;
-                continue;
-            }
-            *link = cover->next;
-            free(cover->stretches);
-            free(cover);
-            covers->count--;
-        }
-    }
-    covers->most = 2 * covers->count + COVER_CHAINS;
+    if (!cover->name || covers->pairing->state.is_out_of_order)
+        return open;
+    for (unsigned seen = 0; open && seen < SPANS_SEEN_FOR_COVER; seen++, open = open->older)
+        if (covers->span_names[entry_of(first_event(open))] == cover->name)
+            return true;
+    return open;
+}
+
+/* Frees a cover's stretches unless it may matter, and returns whether it has. With no `covers`, it always does. */
+static inline bool release_cover(void *cover, void *covers)
+{
+    if (covers && may_matter(covers, cover))
+        return false;
+    free(((struct cover *)cover)->stretches);
+    return true;
+}
+
+static inline void free_covers(struct covers *covers)
+{
+    table_sweep(&covers->table, release_cover, NULL);
+    table_free(&covers->table);
 }
 
 /* Returns a thread's cover for a row, or null if there is no memory. The thread has an open span. */
-static inline struct cover *cover_of(struct covers *covers, struct pairing *pairing, const struct thread *thread,
-                                     const struct sums *row)
+static inline struct cover *cover_of(struct covers *covers, const struct thread *thread, const struct row *row)
 {
-    uint64_t hash = ((uint64_t)(uintptr_t)row ^ (uint64_t)thread->tid << 32) * 0x9e3779b97f4a7c15u;
-    struct cover **chain = &covers->chains[hash >> 48], *cover = *chain;
+    uint64_t key[] = {(uintptr_t)row, (uint64_t)thread->pid << 32 | thread->tid};
+    struct cover *cover = table_find(&covers->table, key, 2);
 
-    while (cover && (cover->row != row || cover->tid != thread->tid || cover->pid != thread->pid))
-        cover = cover->next;
     if (cover)
         return cover;
-    if (covers->count >= covers->most)
-        free_covers(covers, pairing);
-    if (!(cover = malloc(sizeof *cover)))
-        return NULL;
-    *cover = (struct cover){*chain, row, thread->pid, thread->tid, 0, 0, NULL};
-    covers->count++;
-    return *chain = cover;
+    if (covers->table.count >= covers->most) {
+        table_sweep(&covers->table, release_cover, covers);
+        covers->most = 2 * covers->table.count + SPARE_COVERS;
+    }
+    if ((cover = table_add(&covers->table, key, 2, sizeof *cover)))
+        *cover = (struct cover){thread->pid, thread->tid, row ? row->name : 0, 0, 0, NULL};
+    return cover;
 }
 
 /* Joins the neighbours among a cover's oldest `count` stretches that every open span has both or neither of. */
@@ -79,11 +91,12 @@ static inline void join_stretches(struct cover *cover, uint32_t count, const str
 {
     struct stretch *all = cover->stretches, *kept = all + count - 1; /* Those from `kept` on are done. */
     struct begun *open = thread->newest;
+    uint64_t steps_left = (uint64_t)SPANS_SEEN_FOR_STRETCH * count;
 
     for (uint32_t index = count - 1; index--;) {
-        while (open && first_event(open)->time_ns >= kept->ended_ns)
+        for (; steps_left && open && first_event(open)->time_ns >= kept->ended_ns; steps_left--)
             open = open->older;
-        if (open && first_event(open)->time_ns > all[index].began_ns)
+        if (!steps_left || (open && first_event(open)->time_ns > all[index].began_ns))
             *--kept = all[index];
         else
             *kept = (struct stretch){all[index].began_ns, kept->ended_ns, all[index].covered + kept->covered};
@@ -114,11 +127,11 @@ static inline bool make_space(struct cover *cover, const struct pairing *pairing
 
 /* Adds a span that is ending to a cover, and adds to `*sum` how many of its nanoseconds are new there. Returns false if
  * there is no memory. */
-static inline bool cover_span(struct covers *covers, struct pairing *pairing, const struct sums *row,
-                              const struct open_span *span, uint64_t duration, uint64_t *sum)
+static inline bool cover_span(struct covers *covers, const struct row *row, const struct open_span *span,
+                              uint64_t duration, uint64_t *sum)
 {
     const struct thread *thread = span->start.begun->thread;
-    struct cover *cover = cover_of(covers, pairing, thread, row);
+    struct cover *cover = cover_of(covers, thread, row);
     uint64_t began_ns = span->began_ns, inside = 0;
 
     if (!cover)
@@ -133,7 +146,7 @@ static inline bool cover_span(struct covers *covers, struct pairing *pairing, co
         *earlier = (struct stretch){earlier->began_ns, began_ns, earlier->covered - shared};
         inside += shared;
     }
-    if (cover->count == cover->capacity && !make_space(cover, pairing, thread))
+    if (cover->count == cover->capacity && !make_space(cover, covers->pairing, thread))
         return false;
     cover->stretches[cover->count++] = (struct stretch){began_ns, began_ns + duration, duration};
     *sum += duration > inside ? duration - inside : 0;

@@ -76,6 +76,18 @@ struct lane {
     const struct event *next, *end;
 };
 
+enum { MERGED_TO_HORIZON, MERGE_EMPTIED_LANE, MERGE_FILLED_OUTPUT };
+
+/* The merge of all the threads of a trace. It goes on from call to call. */
+struct merging {
+    uint64_t latest;             /* the time of the last event that was merged */
+    struct lane *lanes;          /* a heap, which has the lane with the earliest event first; none is empty */
+    const struct event *emptied; /* after MERGE_EMPTIED_LANE, the end of that lane */
+    uint32_t lane_count;
+    uint32_t capacity, written; /* bytes of the output */
+    uint32_t count;             /* of the events there */
+};
+
 /* The job of copying some of a batch's events. */
 struct sieve {
     uint64_t until_ns, most; /* the latest time to keep, and how many events at most, besides gaps */
@@ -130,30 +142,60 @@ struct given_up {
 
 /* A histogram keeps this many bits of a duration, so the middle of a bucket is within 1.6% of all that is in it. */
 enum { DURATION_BITS = 6, PER_OCTAVE = 1 << (DURATION_BITS - 1), OCTAVES = 64 - DURATION_BITS + 2 };
-enum { BY_RESULT = 1, BY_PID = 2, BY_TID = 4, BY_DURATION = 8, BY_STACK = 16, BY_VALUES = 32 };
-enum { TALLIED, TALLY_ASKS, TALLY_NO_MEMORY };
+enum { TALLIED, TALLY_ASKS_FOR_PLAN, TALLY_ASKS_FOR_FRAME, TALLY_NO_MEMORY };
+enum { FROM_NOTHING, FROM_FIRST, FROM_LAST, FROM_NAME, FROM_PID, FROM_TID, FROM_DURATION, FROM_STACK };
 
-/* Where the value of --sum is, for some types of first and last event. */
-enum { ADDEND_NONE, ADDEND_OF_FIRST, ADDEND_OF_LAST, ADDEND_DURATION };
+/* Where a span or an event has a field of --by or --sum. */
+struct value_source {
+    uint32_t kind;                   /* a FROM_ */
+    uint32_t index;                  /* of the value, in the first or the last event */
+    uint32_t labels_at, label_count; /* an array of struct label, in order of value */
+};
 
-/* The figures of one row. Times are in nanoseconds. */
-struct sums {
+/* How to count the spans or events of some types. Labels and their texts follow, at offsets from its start. */
+struct row_plan {
+    uint32_t size; /* in bytes, with all that follows */
+    uint32_t name; /* Python's number for the rows' name, from 1 */
+    uint32_t by_count;
+    struct value_source sum;
+    struct value_source by[];
+};
+
+/* The function that a stack frame is in. */
+struct frame_name {
+    uint32_t number, size;       /* Python's number for its name, or 0 if it has none; and the length of that */
+    uint32_t is_left_out_at_top; /* It belongs to markpatch.h. */
+};
+
+/* An item of a key starts with its kind and its size in bytes, of 32 bits each. That many bytes follow, padded to whole
+ * words. A number's are its magnitude, or the bits of a double. A text's are UTF-8. A stack has two words a frame: the
+ * number of its name, or else 0 and its address. ITEM_NAME stands for the row's name. */
+enum { ITEM_NONE, ITEM_NAME, ITEM_NATURAL, ITEM_NEGATIVE, ITEM_FLOAT, ITEM_TEXT, ITEM_STACK };
+
+/* One row and its figures. Times are in nanoseconds. */
+struct row {
     uint64_t count, unfinished, total, self, least, most;
-    uint64_t integers, floats;    /* how many values of each kind --sum has added */
-    uint64_t sum_low, sum_high;   /* the integers' sum, as a signed number of 128 bits */
-    uint64_t float_sum;           /* the bits of a double */
+    uint64_t integers, floats;  /* how many values of each kind --sum has added */
+    uint64_t sum_low, sum_high; /* the integers' sum, as a signed number of 128 bits */
+    uint64_t float_sum;         /* the bits of a double */
+    uint32_t name;
+    uint32_t items_size;        /* in bytes; 0 without --by, and in a folded row, which has the keys beyond a limit */
+    struct row *next;           /* in the order in which they were made */
+    const uint64_t *items;      /* of its key */
     uint64_t *octaves[OCTAVES]; /* the histogram; each is null, or has PER_OCTAVE counts */
 };
 
 /* The start of a struct tally, which Python reads and writes. */
 struct tally_state {
-    uint64_t by_arguments; /* a bit for each argument that --by names */
-    uint64_t unbegun;      /* how many spans have ended whose beginnings were not seen */
-    uint32_t by;           /* the BY_ bits of the other fields */
-    uint32_t left;         /* how many events are still to be counted */
+    uint64_t unbegun;                  /* how many spans have ended whose beginnings were not seen */
+    uint32_t most_rows, most_key_text; /* the limits; the second is in bytes, for all keys together */
+    uint32_t row_count;
+    uint32_t left; /* how many events are still to be counted */
     const struct event *next;
     const struct event_type *const *types;
-    const struct event *first, *last; /* the span or the event whose row is asked for; `last` may be null */
+    const struct event *first, *last; /* the span or the event whose plan is asked for; `last` may be null */
+    const struct trace_frame *frame;  /* the frame whose name is asked for */
+    struct row *rows;                 /* the first */
 };
 
 /* Returns one of the texts of an event type, by its offset. */

@@ -80,45 +80,63 @@ DRAIN_PUBLIC int drain_take(struct taking *job, const struct event_type *const *
     return TAKEN;
 }
 
-/* Moves a lane down to its place in a heap, which has the lane with the earliest event first. */
-static void sink(struct lane **heap, size_t count, size_t at)
+static bool is_earlier(const struct lane *lane, const struct lane *other)
 {
-    for (size_t child; (child = 2 * at + 1) < count; at = child) {
-        struct lane *lane = heap[at];
+    return lane->next->time_ns < other->next->time_ns;
+}
 
-        if (child + 1 < count && heap[child + 1]->next->time_ns < heap[child]->next->time_ns)
+/* Adds some events of one thread to a merge, whose heap has space for another lane. */
+DRAIN_PUBLIC void drain_add_lane(struct merging *job, const char *events, size_t size)
+{
+    struct lane lane = {(const void *)events, (const void *)(events + size)};
+    size_t at = job->lane_count++;
+
+    for (; at && is_earlier(&lane, &job->lanes[(at - 1) / 2]); at = (at - 1) / 2)
+        job->lanes[at] = job->lanes[(at - 1) / 2];
+    job->lanes[at] = lane;
+}
+
+/* Moves the first lane of a heap down to its place. */
+static void sink(struct lane *heap, size_t count)
+{
+    for (size_t at = 0, child; (child = 2 * at + 1) < count; at = child) {
+        struct lane lane = heap[at];
+
+        if (child + 1 < count && is_earlier(&heap[child + 1], &heap[child]))
             child++;
-        if (lane->next->time_ns <= heap[child]->next->time_ns)
+        if (!is_earlier(&heap[child], &lane))
             return;
         heap[at] = heap[child];
         heap[child] = lane;
     }
 }
 
-/* Merges the events up to a time, from lanes that are not empty, and returns how many.
+/* Appends the lanes' events to the output in order, up to a time. Returns why it stopped.
  *
- * A time before `*latest` is raised to it, and `*latest` advances with each event. `heap` has space for a pointer to
- * each lane. */
-DRAIN_PUBLIC size_t drain_merge(struct lane *lanes, struct lane **heap, size_t count, uint64_t horizon,
-                                uint64_t *latest, char *out)
+ * It stops as soon as a lane is empty, since that thread's next event may be the earliest. An event that comes too late
+ * for its place gets the time of the one before it. */
+DRAIN_PUBLIC int drain_merge(struct merging *job, uint64_t horizon, char *out)
 {
-    size_t merged = 0;
+    struct lane *earliest = job->lanes;
 
-    for (size_t index = 0; index < count; index++)
-        heap[index] = &lanes[index];
-    for (size_t index = count / 2; index--;)
-        sink(heap, count, index);
-    for (; count && heap[0]->next->time_ns <= horizon; merged++) {
-        struct event *event = (struct event *)(void *)out;
+    while (job->lane_count && earliest->next->time_ns <= horizon) {
+        struct event *event = (struct event *)(void *)(out + job->written);
 
-        copy_words(event, heap[0]->next, heap[0]->next->size);
-        *latest = event->time_ns = event->time_ns > *latest ? event->time_ns : *latest;
-        out += event->size;
-        if ((heap[0]->next = next_event(heap[0]->next)) == heap[0]->end)
-            heap[0] = heap[--count];
-        sink(heap, count, 0);
+        if (earliest->next->size > job->capacity - job->written)
+            return MERGE_FILLED_OUTPUT;
+        copy_words(event, earliest->next, earliest->next->size);
+        job->latest = event->time_ns = event->time_ns > job->latest ? event->time_ns : job->latest;
+        job->written += event->size;
+        job->count++;
+        if ((earliest->next = next_event(earliest->next)) == earliest->end) {
+            job->emptied = earliest->end;
+            *earliest = job->lanes[--job->lane_count];
+            sink(job->lanes, job->lane_count);
+            return MERGE_EMPTIED_LANE;
+        }
+        sink(job->lanes, job->lane_count);
     }
-    return merged;
+    return MERGED_TO_HORIZON;
 }
 
 /* Copies the events that pass. `unwanted` has a byte for each entry, or is null. Returns their size. */

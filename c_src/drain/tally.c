@@ -1,191 +1,199 @@
 /* Adds up the rows of `stat`: counts, durations and histograms. shared/spans.h pairs the events and times the spans.
  *
- * Python decides which row a span or an event belongs to. This file asks it once for each new key, by returning
- * TALLY_ASKS before it has changed anything. Python calls drain_answer, and then the same function again.
+ * Python says where each type of event has the fields of --by, and what each stack frame is called. This file asks it
+ * once for each, by returning before it has counted the event. Python answers, and calls the same function again.
  */
-#include <string.h>
-
 #include "covers.h"
+#include "keys.h"
 
-enum { KEY_CHAINS = 1 << 16, MOST_KEY_BYTES = 8 << 20 };
-
-/* A key that Python has been asked about, and its row. Several keys may have one row. */
-struct known_key {
-    struct known_key *next;
-    struct sums *sums;
-    uint32_t addend, addend_index; /* an ADDEND_, and the index of the value in that event */
-    size_t size; /* in words */
-    uint64_t words[];
+/* A plan that Python has given. A copy of its struct row_plan follows. */
+struct known_plan {
+    _Alignas(8) struct row *plain_row; /* the row of its name that has no items, once that has been needed */
 };
 
-/* The state of one `stat`, with a hash table from keys to rows. */
+/* The state of one `stat`. */
 struct tally {
     struct tally_state state;
     struct pairing *pairing;
+    struct table plans;       /* a struct known_plan, by plan_key */
+    struct table frame_names; /* a struct frame_name, by module and address */
+    struct table rows;        /* a struct row and its items, by key */
+    struct row **end_of_rows; /* the link that the next row goes into */
+    size_t key_text;          /* bytes, of all the rows */
+    struct key key;           /* the one at hand */
+    size_t key_capacity;      /* bytes */
     struct covers covers;
-    struct known_key *keys[KEY_CHAINS];
-    size_t key_bytes; /* of all the known keys */
-    size_t key_size;  /* in words, of the key at hand */
-    uint64_t key[(3 * TRACE_MAX_VALUES + 1) * (1 + TRACE_MAX_STRING / 8) + 2 * TRACE_MAX_FRAMES + 8];
 };
 
-static uint64_t mixed(uint64_t hash, uint64_t word)
+/* Where a span or an event is counted. */
+struct place {
+    const struct row_plan *plan;
+    struct row *row;
+};
+
+static const struct row_plan *plan_in(const struct known_plan *known)
 {
-    return ((hash << 5 | hash >> 59) ^ word) * 0x9e3779b97f4a7c15u;
+    return (const struct row_plan *)(const void *)(known + 1);
 }
 
-/* Appends bytes to a key, padded with zeros to whole words. Returns the new end of the key. */
-static uint64_t *add_bytes(uint64_t *key, const void *bytes, size_t size)
+/* Returns all that a plan depends on. A name gets its role, and other rows, once the span's other name is traced. */
+static uint64_t plan_key(const struct tally *tally, const struct event *first, const struct event *last)
 {
-    key[size / 8] = 0;
-    memcpy(key, bytes, size);
-    return key + (size + 7) / 8;
+    return entry_of(first) | (uint64_t)(last ? 1 + entry_of(last) : 0) << 24 |
+           (uint64_t)role_of(tally->pairing, first)->kind << 48;
 }
 
-/* Appends one of an event's values to a key, with its bytes if it is a string. Returns the new end of the key. */
-static uint64_t *add_argument(uint64_t *key, const struct event_type *type, const struct event *event, uint32_t index)
+/* Returns the plan for a span or an event, or null if Python has to be asked for it. */
+static struct known_plan *plan_for(struct tally *tally, const struct event *first, const struct event *last)
 {
-    *key++ = event->values[index];
-    if (text_at(type, type->codes_at)[index] != 's')
-        return key;
-    return add_bytes(key, string_of(type, event, index), length_of(event->values[index]));
-}
+    uint64_t key = plan_key(tally, first, last);
 
-/* Builds the key of a span or an event: its types, and all that the fields of --by can depend on. */
-static void build_key(struct tally *tally, const struct event *first, const struct event *last)
-{
-    const struct tally_state *state = &tally->state;
-    const struct event_type *type = state->types[entry_of(first)];
-    uint64_t *key = tally->key;
-
-    *key++ = entry_of(first) | (uint64_t)(last ? 1 + entry_of(last) : 0) << 32;
-    for (uint32_t index = 0; index < type->arguments && state->by_arguments >> index; index++)
-        if (state->by_arguments >> index & 1)
-            key = add_argument(key, type, first, index);
-    if (state->by & BY_RESULT && last && state->types[entry_of(last)]->arguments)
-        key = add_argument(key, state->types[entry_of(last)], last, 0);
-    for (uint32_t index = 0; state->by & BY_VALUES && index < type->arguments; index++)
-        key = add_argument(key, type, first, index);
-    if (state->by & BY_VALUES && last) /* Its first value is the result. */
-        for (uint32_t index = 1; index < state->types[entry_of(last)]->arguments; index++)
-            key = add_argument(key, state->types[entry_of(last)], last, index);
-    if (state->by & BY_PID)
-        *key++ = first->pid;
-    if (state->by & BY_TID)
-        *key++ = first->tid;
-    if (state->by & BY_DURATION && last)
-        *key++ = last->time_ns - first->time_ns;
-    if (state->by & BY_STACK && first->entry & TRACE_DETAILED) {
-        size_t size = (size_t)details_of(first)->frame_count * sizeof(struct trace_frame);
-
-        key = add_bytes(key, (const char *)details_of(first) - size, size);
-    }
-    tally->key_size = (size_t)(key - tally->key);
-}
-
-static struct known_key **chain_of_key(struct tally *tally)
-{
-    uint64_t hash = 0;
-
-    for (size_t index = 0; index < tally->key_size; index++)
-        hash = mixed(hash, tally->key[index]);
-    return &tally->keys[hash >> 48];
-}
-
-static bool is_key(const struct tally *tally, const struct known_key *known)
-{
-    size_t same = 0;
-
-    while (same < known->size && known->words[same] == tally->key[same])
-        same++;
-    return same == known->size && same == tally->key_size;
-}
-
-/* Returns the key of a span or an event, or null if Python has to be asked for its row. */
-static const struct known_key *key_for(struct tally *tally, const struct event *first, const struct event *last)
-{
-    build_key(tally, first, last);
-    for (const struct known_key *known = *chain_of_key(tally); known; known = known->next)
-        if (is_key(tally, known))
-            return known;
     tally->state.first = first;
     tally->state.last = last;
-    return NULL;
+    return table_find(&tally->plans, &key, 1);
 }
 
-/* Forgets which row each key has. Python calls this when the roles have changed, and with them the rows' names. */
-DRAIN_PUBLIC void drain_forget_keys(struct tally *tally)
+/* Takes the plan that was asked for. */
+DRAIN_PUBLIC int drain_add_plan(struct tally *tally, const struct row_plan *plan)
 {
-    for (size_t index = 0; tally->key_bytes && index < KEY_CHAINS; index++)
-        for (struct known_key *known; (known = tally->keys[index]); free(known))
-            tally->keys[index] = known->next;
-    tally->key_bytes = 0;
-}
+    uint64_t key = plan_key(tally, tally->state.first, tally->state.last);
+    uint64_t capacity = 8 + (uint64_t)plan->by_count * LARGEST_ITEM + plan->size; /* for any of its keys */
+    struct known_plan *known;
 
-/* Notes the row of the key that was asked about last, and where it has the value of --sum. */
-DRAIN_PUBLIC int drain_answer(struct tally *tally, struct sums *sums, uint32_t addend, uint32_t addend_index)
-{
-    size_t size = sizeof(struct known_key) + 8 * tally->key_size;
-    struct known_key *known = malloc(size), **chain = chain_of_key(tally);
+    if (capacity > tally->key_capacity) {
+        uint64_t *larger = capacity <= UINT32_MAX ? realloc(tally->key.words, (size_t)capacity) : NULL;
 
-    if (!known)
+        if (!larger)
+            return TALLY_NO_MEMORY;
+        tally->key.words = larger;
+        tally->key_capacity = (size_t)capacity;
+    }
+    if (!(known = table_add(&tally->plans, &key, 1, sizeof *known + plan->size)))
         return TALLY_NO_MEMORY;
-    if (tally->key_bytes > MOST_KEY_BYTES)
-        drain_forget_keys(tally);
-    *known = (struct known_key){*chain, sums, addend, addend_index, tally->key_size};
-    memcpy(known->words, tally->key, 8 * known->size);
-    *chain = known;
-    tally->key_bytes += size;
+    memcpy(known + 1, plan, plan->size);
     return TALLIED;
 }
 
-static void add_integer(struct sums *sums, uint64_t value, bool is_signed)
+/* Takes the name of the frame that was asked about. */
+DRAIN_PUBLIC int drain_name_frame(struct tally *tally, const struct frame_name *name)
 {
-    sums->integers++;
-    sums->sum_low += value;
-    sums->sum_high += (uint64_t)(sums->sum_low < value) - (is_signed && (int64_t)value < 0);
+    uint64_t key[] = {tally->state.frame->module, tally->state.frame->address};
+    struct frame_name *known = table_add(&tally->frame_names, key, 2, sizeof *known);
+
+    if (known)
+        *known = *name;
+    return known ? TALLIED : TALLY_NO_MEMORY;
+}
+
+/* Adds a row with space for its items. A key is the number of a name, and then those. Returns null if out of memory. */
+static struct row *add_row(struct tally *tally, const uint64_t *key, size_t size)
+{
+    size_t items_size = 8 * (size - 1);
+    struct row *row = table_add(&tally->rows, key, size, sizeof *row + items_size);
+
+    if (!row)
+        return NULL;
+    row->name = (uint32_t)key[0];
+    row->items = (const uint64_t *)(const void *)(row + 1);
+    row->items_size = (uint32_t)items_size;
+    *tally->end_of_rows = row;
+    tally->end_of_rows = &row->next;
+    tally->state.row_count++;
+    return row;
+}
+
+/* Returns the row with no items for a plan's name, or null if there is no memory. */
+static struct row *plain_row(struct tally *tally, struct known_plan *known)
+{
+    uint64_t key = plan_in(known)->name;
+
+    if (!known->plain_row && !(known->plain_row = table_find(&tally->rows, &key, 1)))
+        known->plain_row = add_row(tally, &key, 1);
+    return known->plain_row;
+}
+
+/* Finds or makes the row of a span or an event. A key that has a row keeps it, so that row's figures are exact. */
+static int find_place(struct tally *tally, const struct event *first, const struct event *last, struct place *place)
+{
+    struct tally_state *state = &tally->state;
+    struct known_plan *known = plan_for(tally, first, last);
+    struct key *key = &tally->key;
+    size_t size;
+
+    if (!known)
+        return TALLY_ASKS_FOR_PLAN;
+    place->plan = plan_in(known);
+    if (!place->plan->by_count)
+        return (place->row = plain_row(tally, known)) ? TALLIED : TALLY_NO_MEMORY;
+
+    key->keeps_floats = false;
+    if ((state->frame = build_key(key, place->plan, state->types, &tally->frame_names, first, last)))
+        return TALLY_ASKS_FOR_FRAME;
+    size = (size_t)(key->end - key->words);
+    if ((place->row = table_find(&tally->rows, key->words, size)))
+        return TALLIED;
+    if (state->row_count >= state->most_rows || tally->key_text > state->most_key_text)
+        return (place->row = plain_row(tally, known)) ? TALLIED : TALLY_NO_MEMORY;
+
+    if (!(place->row = add_row(tally, key->words, size)))
+        return TALLY_NO_MEMORY;
+    key->keeps_floats = true; /* The row shows the values that it had first. */
+    build_key(key, place->plan, state->types, &tally->frame_names, first, last);
+    memcpy(place->row + 1, key->words + 1, place->row->items_size);
+    tally->key_text += key->text_size;
+    return TALLIED;
+}
+
+static void add_integer(struct row *row, uint64_t value, bool is_signed)
+{
+    row->integers++;
+    row->sum_low += value;
+    row->sum_high += (uint64_t)(row->sum_low < value) - (is_signed && (int64_t)value < 0);
 }
 
 /* Adds the value of --sum to its row, if the span or the event has one. */
-static void add_to_sum(const struct tally *tally, const struct known_key *key, const struct event *first,
+static void add_to_sum(const struct tally *tally, struct place place, const struct event *first,
                        const struct event *last)
 {
-    const struct event *event = key->addend == ADDEND_OF_FIRST ? first : last;
+    const struct value_source *source = &place.plan->sum;
+    const struct event *event = source->kind == FROM_FIRST ? first : last;
     const struct event_type *type;
-    struct sums *sums = key->sums;
+    struct row *row = place.row;
     double sum, value;
     char code;
 
-    if (key->addend == ADDEND_NONE)
+    if (source->kind == FROM_NOTHING)
         return;
-    if (key->addend == ADDEND_DURATION) {
-        add_integer(sums, last->time_ns - first->time_ns, true);
+    if (source->kind == FROM_DURATION) {
+        add_integer(row, last->time_ns - first->time_ns, true);
         return;
     }
     type = tally->state.types[entry_of(event)];
-    if ((code = text_at(type, type->codes_at)[key->addend_index]) != 'd') {
-        add_integer(sums, event->values[key->addend_index], code >= 'a');
+    if ((code = text_at(type, type->codes_at)[source->index]) == 's')
+        return;
+    if (code != 'd') {
+        add_integer(row, event->values[source->index], code >= 'a');
         return;
     }
-    memcpy(&value, &event->values[key->addend_index], sizeof value);
-    memcpy(&sum, &sums->float_sum, sizeof sum);
+    memcpy(&value, &event->values[source->index], sizeof value);
+    memcpy(&sum, &row->float_sum, sizeof sum);
     sum += value;
-    memcpy(&sums->float_sum, &sum, sizeof sum);
-    sums->floats++;
+    memcpy(&row->float_sum, &sum, sizeof sum);
+    row->floats++;
 }
 
 /* Adds the duration of a span that has ended to its row's count and histogram. */
-static int add_duration(struct sums *sums, uint64_t duration)
+static int add_duration(struct row *row, uint64_t duration)
 {
     int dropped_bits = duration >> DURATION_BITS ? 64 - __builtin_clzll(duration) - DURATION_BITS : 0;
     size_t bucket = (size_t)dropped_bits * PER_OCTAVE + (size_t)(duration >> dropped_bits);
-    uint64_t **octave = &sums->octaves[bucket / PER_OCTAVE];
+    uint64_t **octave = &row->octaves[bucket / PER_OCTAVE];
 
     if (!*octave && !(*octave = calloc(PER_OCTAVE, sizeof **octave)))
         return TALLY_NO_MEMORY;
     (*octave)[bucket % PER_OCTAVE]++;
-    sums->least = sums->count++ && sums->least < duration ? sums->least : duration;
-    sums->most = sums->most > duration ? sums->most : duration;
+    row->least = row->count++ && row->least < duration ? row->least : duration;
+    row->most = row->most > duration ? row->most : duration;
     return TALLIED;
 }
 
@@ -193,12 +201,13 @@ static int add_duration(struct sums *sums, uint64_t duration)
 static int give_up(struct tally *tally, struct open_span *span)
 {
     const struct event *first = first_event(span->start.begun);
-    const struct known_key *known = key_for(tally, first, NULL);
+    struct place place;
+    int outcome = find_place(tally, first, NULL, &place);
 
-    if (!known)
-        return TALLY_ASKS;
-    known->sums->unfinished++;
-    add_to_sum(tally, known, first, NULL);
+    if (outcome != TALLIED)
+        return outcome;
+    place.row->unfinished++;
+    add_to_sum(tally, place, first, NULL);
     release_span(tally->pairing, span);
     return TALLIED;
 }
@@ -207,12 +216,22 @@ static int give_up(struct tally *tally, struct open_span *span)
 static int count_first_event(struct tally *tally, const struct event *event)
 {
     struct span_key key = key_of(tally->pairing, tally->state.types, event);
+    uint32_t *name = &tally->covers.span_names[entry_of(event)];
     bool is_forgotten;
     struct open_span *displaced = displaced_span(tally->pairing, &key, &is_forgotten);
 
+    if (!*name) {
+        const struct known_plan *known = plan_for(tally, event, NULL);
+
+        if (!known)
+            return TALLY_ASKS_FOR_PLAN;
+        *name = plan_in(known)->name;
+    }
     if (displaced) {
-        if (give_up(tally, displaced) != TALLIED)
-            return TALLY_ASKS;
+        int outcome = give_up(tally, displaced);
+
+        if (outcome != TALLIED)
+            return outcome;
         tally->pairing->state.forgotten += is_forgotten;
     }
     return begin_span(tally->pairing, &key, event) ? TALLIED : TALLY_NO_MEMORY;
@@ -223,23 +242,22 @@ static int count_last_event(struct tally *tally, const struct event *event)
 {
     struct span_key key = key_of(tally->pairing, tally->state.types, event);
     struct open_span *span = span_find(&tally->pairing->table, &key);
-    const struct known_key *known;
-    struct sums *sums;
+    struct place place;
     uint64_t duration;
+    int outcome;
 
     if (!span) {
         tally->state.unbegun++;
         return TALLIED;
     }
-    if (!(known = key_for(tally, first_event(span->start.begun), event)))
-        return TALLY_ASKS;
-    sums = known->sums;
+    if ((outcome = find_place(tally, first_event(span->start.begun), event, &place)) != TALLIED)
+        return outcome;
     duration = span_duration(span, event->time_ns);
-    if (add_duration(sums, duration) != TALLIED ||
-        !cover_span(&tally->covers, tally->pairing, sums, span, duration, &sums->total) ||
-        !cover_span(&tally->covers, tally->pairing, NULL, span, duration, &sums->self))
+    if (add_duration(place.row, duration) != TALLIED ||
+        !cover_span(&tally->covers, place.row, span, duration, &place.row->total) ||
+        !cover_span(&tally->covers, NULL, span, duration, &place.row->self))
         return TALLY_NO_MEMORY;
-    add_to_sum(tally, known, first_event(span->start.begun), event);
+    add_to_sum(tally, place, first_event(span->start.begun), event);
     release_span(tally->pairing, span);
     return TALLIED;
 }
@@ -247,22 +265,24 @@ static int count_last_event(struct tally *tally, const struct event *event)
 /* Counts an event that is not part of a span. */
 static int count_lone_event(struct tally *tally, const struct event *event)
 {
-    const struct known_key *known = key_for(tally, event, NULL);
+    struct place place;
+    int outcome = find_place(tally, event, NULL, &place);
 
-    if (!known)
-        return TALLY_ASKS;
-    known->sums->count++;
-    add_to_sum(tally, known, event, NULL);
+    if (outcome != TALLIED)
+        return outcome;
+    place.row->count++;
+    add_to_sum(tally, place, event, NULL);
     return TALLIED;
 }
 
 /* Counts the spans whose last events may be missing at a gap as unfinished. */
 static int count_gap(struct tally *tally, const struct event *gap)
 {
-    for (struct open_span *span; (span = span_in_gap(tally->pairing, gap));)
-        if (give_up(tally, span) != TALLIED)
-            return TALLY_ASKS;
-    return TALLIED;
+    int outcome = TALLIED;
+
+    for (struct open_span *span; outcome == TALLIED && (span = span_in_gap(tally->pairing, gap));)
+        outcome = give_up(tally, span);
+    return outcome;
 }
 
 /* Counts the events that the state has left. */
@@ -289,10 +309,11 @@ DRAIN_PUBLIC int drain_tally(struct tally *tally)
 /* Counts the spans that are still open as unfinished. */
 DRAIN_PUBLIC int drain_finish(struct tally *tally)
 {
-    for (struct open_span *span; (span = span_oldest(&tally->pairing->table));)
-        if (give_up(tally, span) != TALLIED)
-            return TALLY_ASKS;
-    return TALLIED;
+    int outcome = TALLIED;
+
+    for (struct open_span *span; outcome == TALLIED && (span = span_oldest(&tally->pairing->table));)
+        outcome = give_up(tally, span);
+    return outcome;
 }
 
 /* Returns a tally, which starts with its state, or null if there is no memory. The pairing stays the caller's. */
@@ -300,21 +321,22 @@ DRAIN_PUBLIC struct tally *drain_new_tally(struct pairing *pairing)
 {
     struct tally *tally = calloc(1, sizeof *tally);
 
-    if (tally)
-        tally->pairing = pairing;
+    if (tally) {
+        tally->pairing = tally->covers.pairing = pairing;
+        tally->end_of_rows = &tally->state.rows;
+    }
     return tally;
 }
 
 DRAIN_PUBLIC void drain_free_tally(struct tally *tally)
 {
-    drain_forget_keys(tally);
-    free_covers(&tally->covers, NULL);
+    for (struct row *row = tally->state.rows; row; row = row->next)
+        for (unsigned index = 0; index < OCTAVES; index++)
+            free(row->octaves[index]);
+    table_free(&tally->rows);
+    table_free(&tally->frame_names);
+    table_free(&tally->plans);
+    free_covers(&tally->covers);
+    free(tally->key.words);
     free(tally);
-}
-
-/* Frees the histogram of a row. The structure itself is Python's. */
-DRAIN_PUBLIC void drain_free_sums(struct sums *sums)
-{
-    for (unsigned index = 0; index < OCTAVES; index++)
-        free(sums->octaves[index]);
 }

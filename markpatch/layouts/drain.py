@@ -24,6 +24,9 @@ NONE = -1
 TAKEN = 0
 TAKING_UNKNOWN_ENTRY = 1
 TAKING_DAMAGED = 2
+MERGED_TO_HORIZON = 0
+MERGE_EMPTIED_LANE = 1
+MERGE_FILLED_OUTPUT = 2
 WIDEST = 4096
 LONGEST = 0x10000
 ERROR_NAMES = 256
@@ -34,19 +37,25 @@ ROLE_ENDS = 2
 DURATION_BITS = 6
 PER_OCTAVE = 32
 OCTAVES = 60
-BY_RESULT = 1
-BY_PID = 2
-BY_TID = 4
-BY_DURATION = 8
-BY_STACK = 16
-BY_VALUES = 32
 TALLIED = 0
-TALLY_ASKS = 1
-TALLY_NO_MEMORY = 2
-ADDEND_NONE = 0
-ADDEND_OF_FIRST = 1
-ADDEND_OF_LAST = 2
-ADDEND_DURATION = 3
+TALLY_ASKS_FOR_PLAN = 1
+TALLY_ASKS_FOR_FRAME = 2
+TALLY_NO_MEMORY = 3
+FROM_NOTHING = 0
+FROM_FIRST = 1
+FROM_LAST = 2
+FROM_NAME = 3
+FROM_PID = 4
+FROM_TID = 5
+FROM_DURATION = 6
+FROM_STACK = 7
+ITEM_NONE = 0
+ITEM_NAME = 1
+ITEM_NATURAL = 2
+ITEM_NEGATIVE = 3
+ITEM_FLOAT = 4
+ITEM_TEXT = 5
+ITEM_STACK = 6
 
 
 class SpanWordStruct(ctypes.Structure):
@@ -204,6 +213,51 @@ class LaneStruct64(ctypes.Structure):
 LANE_STRUCTS: dict[int, type[LaneStruct32 | LaneStruct64]] = {4: LaneStruct32, 8: LaneStruct64}
 
 
+class MergingStruct32(ctypes.Structure):
+    """struct merging, of 32 bytes."""
+
+    latest: StructField[int]
+    lanes: StructField[int]
+    emptied: StructField[int]
+    lane_count: StructField[int]
+    capacity: StructField[int]
+    written: StructField[int]
+    count: StructField[int]
+    _fields_ = (
+        ("latest", ctypes.c_uint64),
+        ("lanes", ctypes.c_uint32),
+        ("emptied", ctypes.c_uint32),
+        ("lane_count", ctypes.c_uint32),
+        ("capacity", ctypes.c_uint32),
+        ("written", ctypes.c_uint32),
+        ("count", ctypes.c_uint32),
+    )
+
+
+class MergingStruct64(ctypes.Structure):
+    """struct merging, of 40 bytes."""
+
+    latest: StructField[int]
+    lanes: StructField[int]
+    emptied: StructField[int]
+    lane_count: StructField[int]
+    capacity: StructField[int]
+    written: StructField[int]
+    count: StructField[int]
+    _fields_ = (
+        ("latest", ctypes.c_uint64),
+        ("lanes", ctypes.c_uint64),
+        ("emptied", ctypes.c_uint64),
+        ("lane_count", ctypes.c_uint32),
+        ("capacity", ctypes.c_uint32),
+        ("written", ctypes.c_uint32),
+        ("count", ctypes.c_uint32),
+    )
+
+
+MERGING_STRUCTS: dict[int, type[MergingStruct32 | MergingStruct64]] = {4: MergingStruct32, 8: MergingStruct64}
+
+
 class SieveStruct(ctypes.Structure):
     """struct sieve, of 32 bytes."""
 
@@ -317,8 +371,53 @@ class GivenUpStruct(ctypes.Structure):
     )
 
 
-class SumsStruct32(ctypes.Structure):
-    """struct sums, of 328 bytes."""
+class ValueSourceStruct(ctypes.Structure):
+    """struct value_source, of 16 bytes."""
+
+    kind: StructField[int]
+    index: StructField[int]
+    labels_at: StructField[int]
+    label_count: StructField[int]
+    _fields_ = (
+        ("kind", ctypes.c_uint32),
+        ("index", ctypes.c_uint32),
+        ("labels_at", ctypes.c_uint32),
+        ("label_count", ctypes.c_uint32),
+    )
+
+
+class RowPlanStruct(ctypes.Structure):
+    """struct row_plan, of 28 bytes."""
+
+    size: StructField[int]
+    name: StructField[int]
+    by_count: StructField[int]
+    sum: StructField[ValueSourceStruct]
+    by: StructField[ctypes.Array[ValueSourceStruct]]
+    _fields_ = (
+        ("size", ctypes.c_uint32),
+        ("name", ctypes.c_uint32),
+        ("by_count", ctypes.c_uint32),
+        ("sum", ValueSourceStruct),
+        ("by", ValueSourceStruct * 0),
+    )
+
+
+class FrameNameStruct(ctypes.Structure):
+    """struct frame_name, of 12 bytes."""
+
+    number: StructField[int]
+    size: StructField[int]
+    is_left_out_at_top: StructField[int]
+    _fields_ = (
+        ("number", ctypes.c_uint32),
+        ("size", ctypes.c_uint32),
+        ("is_left_out_at_top", ctypes.c_uint32),
+    )
+
+
+class RowStruct32(ctypes.Structure):
+    """struct row, of 344 bytes."""
 
     count: StructField[int]
     unfinished: StructField[int]
@@ -331,6 +430,10 @@ class SumsStruct32(ctypes.Structure):
     sum_low: StructField[int]
     sum_high: StructField[int]
     float_sum: StructField[int]
+    name: StructField[int]
+    items_size: StructField[int]
+    next: StructField[int]
+    items: StructField[int]
     octaves: StructField[ctypes.Array[ctypes.c_uint32]]
     _fields_ = (
         ("count", ctypes.c_uint64),
@@ -344,12 +447,16 @@ class SumsStruct32(ctypes.Structure):
         ("sum_low", ctypes.c_uint64),
         ("sum_high", ctypes.c_uint64),
         ("float_sum", ctypes.c_uint64),
+        ("name", ctypes.c_uint32),
+        ("items_size", ctypes.c_uint32),
+        ("next", ctypes.c_uint32),
+        ("items", ctypes.c_uint32),
         ("octaves", ctypes.c_uint32 * 60),
     )
 
 
-class SumsStruct64(ctypes.Structure):
-    """struct sums, of 568 bytes."""
+class RowStruct64(ctypes.Structure):
+    """struct row, of 592 bytes."""
 
     count: StructField[int]
     unfinished: StructField[int]
@@ -362,6 +469,10 @@ class SumsStruct64(ctypes.Structure):
     sum_low: StructField[int]
     sum_high: StructField[int]
     float_sum: StructField[int]
+    name: StructField[int]
+    items_size: StructField[int]
+    next: StructField[int]
+    items: StructField[int]
     octaves: StructField[ctypes.Array[ctypes.c_uint64]]
     _fields_ = (
         ("count", ctypes.c_uint64),
@@ -375,56 +486,72 @@ class SumsStruct64(ctypes.Structure):
         ("sum_low", ctypes.c_uint64),
         ("sum_high", ctypes.c_uint64),
         ("float_sum", ctypes.c_uint64),
+        ("name", ctypes.c_uint32),
+        ("items_size", ctypes.c_uint32),
+        ("next", ctypes.c_uint64),
+        ("items", ctypes.c_uint64),
         ("octaves", ctypes.c_uint64 * 60),
     )
 
 
-SUMS_STRUCTS: dict[int, type[SumsStruct32 | SumsStruct64]] = {4: SumsStruct32, 8: SumsStruct64}
+ROW_STRUCTS: dict[int, type[RowStruct32 | RowStruct64]] = {4: RowStruct32, 8: RowStruct64}
 
 
 class TallyStateStruct32(ctypes.Structure):
-    """struct tally_state, of 40 bytes."""
+    """struct tally_state, of 48 bytes."""
 
-    by_arguments: StructField[int]
     unbegun: StructField[int]
-    by: StructField[int]
+    most_rows: StructField[int]
+    most_key_text: StructField[int]
+    row_count: StructField[int]
     left: StructField[int]
     next: StructField[int]
     types: StructField[int]
     first: StructField[int]
     last: StructField[int]
+    frame: StructField[int]
+    rows: StructField[int]
     _fields_ = (
-        ("by_arguments", ctypes.c_uint64),
         ("unbegun", ctypes.c_uint64),
-        ("by", ctypes.c_uint32),
+        ("most_rows", ctypes.c_uint32),
+        ("most_key_text", ctypes.c_uint32),
+        ("row_count", ctypes.c_uint32),
         ("left", ctypes.c_uint32),
         ("next", ctypes.c_uint32),
         ("types", ctypes.c_uint32),
         ("first", ctypes.c_uint32),
         ("last", ctypes.c_uint32),
+        ("frame", ctypes.c_uint32),
+        ("rows", ctypes.c_uint32),
     )
 
 
 class TallyStateStruct64(ctypes.Structure):
-    """struct tally_state, of 56 bytes."""
+    """struct tally_state, of 72 bytes."""
 
-    by_arguments: StructField[int]
     unbegun: StructField[int]
-    by: StructField[int]
+    most_rows: StructField[int]
+    most_key_text: StructField[int]
+    row_count: StructField[int]
     left: StructField[int]
     next: StructField[int]
     types: StructField[int]
     first: StructField[int]
     last: StructField[int]
+    frame: StructField[int]
+    rows: StructField[int]
     _fields_ = (
-        ("by_arguments", ctypes.c_uint64),
         ("unbegun", ctypes.c_uint64),
-        ("by", ctypes.c_uint32),
+        ("most_rows", ctypes.c_uint32),
+        ("most_key_text", ctypes.c_uint32),
+        ("row_count", ctypes.c_uint32),
         ("left", ctypes.c_uint32),
         ("next", ctypes.c_uint64),
         ("types", ctypes.c_uint64),
         ("first", ctypes.c_uint64),
         ("last", ctypes.c_uint64),
+        ("frame", ctypes.c_uint64),
+        ("rows", ctypes.c_uint64),
     )
 
 

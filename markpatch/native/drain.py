@@ -9,14 +9,16 @@ import ctypes
 import functools
 import struct
 import threading
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import TYPE_CHECKING
 
 from markpatch.layouts.drain import (
     LANE_STRUCTS,
+    MERGING_STRUCTS,
     RENDERING_STRUCTS,
-    SUMS_STRUCTS,
+    ROW_STRUCTS,
     TALLY_STATE_STRUCTS,
+    FrameNameStruct,
     SieveStruct,
     TakingStruct,
 )
@@ -31,8 +33,9 @@ DRAIN = "drain.so"
 
 # The drain's structures that hold pointers, as they are laid out in this process.
 LaneStruct = LANE_STRUCTS[ctypes.sizeof(c_void_p)]
+MergingStruct = MERGING_STRUCTS[ctypes.sizeof(c_void_p)]
 RenderingStruct = RENDERING_STRUCTS[ctypes.sizeof(c_void_p)]
-SumsStruct = SUMS_STRUCTS[ctypes.sizeof(c_void_p)]
+RowStruct = ROW_STRUCTS[ctypes.sizeof(c_void_p)]
 TallyStateStruct = TALLY_STATE_STRUCTS[ctypes.sizeof(c_void_p)]
 
 _LARGEST_KEPT = 16 << 20
@@ -46,7 +49,8 @@ _FLAGS = (
 
 _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, and the parameters
     "drain_take": (c_int, (POINTER(TakingStruct), c_void_p, c_void_p, c_void_p)),
-    "drain_merge": (c_size_t, (POINTER(LaneStruct), c_void_p, c_size_t, c_uint64, POINTER(c_uint64), c_void_p)),
+    "drain_add_lane": (None, (POINTER(MergingStruct), c_void_p, c_size_t)),
+    "drain_merge": (c_int, (POINTER(MergingStruct), c_uint64, c_void_p)),
     "drain_sift": (c_size_t, (POINTER(SieveStruct), c_void_p, c_void_p, c_size_t, c_void_p)),
     "drain_render": (None, (POINTER(RenderingStruct), c_void_p, c_void_p)),
     "drain_pack": (c_size_t, (c_void_p, c_size_t, c_void_p)),
@@ -58,11 +62,10 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, a
     "drain_new_tally": (c_void_p, (c_void_p,)),
     "drain_tally": (c_int, (c_void_p,)),
     "drain_finish": (c_int, (c_void_p,)),
-    "drain_answer": (c_int, (c_void_p, POINTER(SumsStruct), c_uint32, c_uint32)),
-    "drain_forget_keys": (None, (c_void_p,)),
+    "drain_add_plan": (c_int, (c_void_p, c_void_p)),
+    "drain_name_frame": (c_int, (c_void_p, POINTER(FrameNameStruct))),
     "drain_free_tally": (None, (c_void_p,)),
     "drain_keep_pulse": (None, (c_void_p, c_int, c_int)),
-    "drain_free_sums": (None, (POINTER(SumsStruct),)),
 }
 
 

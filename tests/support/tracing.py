@@ -7,8 +7,7 @@ import time
 import markpatch
 from markpatch.targets.process.modules import Process
 from markpatch.tracing.events.batches import Batch
-from markpatch.tracing.events.event_types import FOR_EVER, HEADER, EventType, EventTypes, parse
-from markpatch.tracing.events.order import Lane, Order
+from markpatch.tracing.events.event_types import HEADER, EventType, EventTypes, parse
 from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.events.text import _word
 from markpatch.tracing.output.lines import JsonWriter, TextWriter
@@ -135,9 +134,8 @@ class GivenEventTypes(EventTypes):
 
     def batch(self, data, starts_before=1 << 20):
         """Return the batch of events in the bytes of a ring."""
-        lane = Lane()
-        lane.fill(parse(data, starts_before, self, 1, 1))
-        return Order(self).release([lane], FOR_EVER)
+        parsed = parse(data, starts_before, self, 1, 1)
+        return Batch(self, parsed.events, parsed.event_count)
 
     def batch_of(self, events):
         """Return a batch that holds these events in the order given."""

@@ -104,6 +104,7 @@ class EventTypes(abc.ABC):
         drain()  # so that a trace which could not be read is refused before it starts
         self.by_entry: dict[int, EventType] = {}  # the types that records have referred to, in order of first use
         self.packed = (ctypes.c_char_p * layout.TRACE_MAX_ENTRIES)()  # each of those as the C drain reads it
+        self._learned: list[tuple[int, EventType]] = []  # the items of `by_entry`
         self._lowest_added = GAP
 
     @abc.abstractmethod
@@ -120,6 +121,10 @@ class EventTypes(abc.ABC):
             self._put(entry, event_type)
         return event_type is not None
 
+    def learned_since(self, count: int) -> list[tuple[int, EventType]]:
+        """Return the items of `by_entry` that follow the first `count`, in a time that does not depend on those."""
+        return self._learned[count:]
+
     def add(self, event_type: EventType) -> int | None:
         """Give an entry number to a type that the tool itself has made. Returns None if none is left.
 
@@ -133,6 +138,7 @@ class EventTypes(abc.ABC):
 
     def _put(self, entry: int, event_type: EventType) -> None:
         self.by_entry[entry] = event_type
+        self._learned.append((entry, event_type))
         name, codes, count = event_type.name, event_type.codes, len(event_type.fields) - event_type.is_function
         self.packed[entry] = packed_event_type(name, event_type.format, codes, count, event_type.named_text)
 

@@ -1,23 +1,25 @@
 """Turns the rounds of a live trace or of a recording into batches, in order of time."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from markpatch.layouts.buffers import TRACE_SPILL
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import FOR_EVER, EventTypes, Parsed, parse
-from markpatch.tracing.events.order import Lane, Order
-from markpatch.tracing.events.rounds import Piece, Producer, Round
+from markpatch.tracing.events.order import Order
+from markpatch.tracing.events.rounds import NewRecords, Piece, Producer, Round
 
-# One batch parses about _BATCH_BYTES, shared among the producers, but at least _LEAST_BYTES of each producer.
-_BATCH_BYTES, _LEAST_BYTES = 256 << 10, 4096
+# The producers share _PARSED_BYTES, of records that are parsed at one time. But each has at least _LEAST_BYTES, so
+# that Python's work for an event does not grow with their number.
+_PARSED_BYTES, _LEAST_BYTES = 256 << 10, 32 << 10
 
 
 class _Track:
     """The reader's position in one producer's records."""
 
-    def __init__(self) -> None:
-        self.lane = Lane()  # the events that are parsed, and wait for their turn
+    def __init__(self, producer: Producer) -> None:
+        self.producer = producer
+        self.latest = 0  # the time of the last event that was parsed
         self.piece: Piece | None = None  # the piece that is being parsed, or None if all have been
         self.offset = 0  # of the next record in that piece
         self._later_pieces: deque[Iterator[Piece]] = deque()
@@ -60,7 +62,8 @@ class EventReader:
         """`latest_time` gives the latest time that an event can have by now. A later one is moved back to that."""
         self._event_types, self._latest_time = event_types, latest_time
         self._order = Order(event_types)
-        self._tracks: dict[Producer, _Track] = defaultdict(_Track)
+        self._tracks: dict[Producer, _Track] = {}  # of the producers whose events have not all been given
+        self._unmerged: deque[_Track] = deque()  # those of the tracks that have no events in the merge
         self._rounds: deque[Round] = deque()
         self._horizon_ns: int | None = None  # of the round that is being read
         self.has_found_damage = False
@@ -82,52 +85,74 @@ class EventReader:
                 yield batch
 
     def next_batch(self) -> Batch:
-        """Return the next events that no other can come before. The batch may be empty even if more are to come."""
+        """Return the next events that no other can come before. The batch may be empty even if more are to come.
+
+        This looks only at the threads that are new or whose parsed events have run out, however many others wait.
+        """
         if self._horizon_ns is None:
             if not self._rounds:
                 return Batch(self._event_types)
             records, self._horizon_ns = self._rounds.popleft()
-            for producer, pieces in records:
-                self._tracks[producer].add(pieces)
+            self._add_records(records)
 
-        # A thread's unparsed records are no earlier than its last parsed one, so the merge can go as far as that.
-        until_ns = self._horizon_ns
-        share = max(_BATCH_BYTES // max(len(self._tracks), 1), _LEAST_BYTES)
-        is_round_done = True
-        for producer, track in self._tracks.items():
-            self._fill_lane(producer, track, share)
-            if track.piece and track.lane.latest <= self._horizon_ns:
-                until_ns, is_round_done = min(until_ns, track.lane.latest), False
-        batch = self._order.release((track.lane for track in self._tracks.values()), until_ns)
+        while True:
+            while self._unmerged:
+                track = self._unmerged.popleft()
+                if (parsed := self._parse_next(track)) is None:
+                    del self._tracks[track.producer]
+                elif len(self._tracks) == 1 and (batch := self._order.pass_through(parsed, self._horizon_ns)):
+                    self._go_on_with_only(track)
+                    return batch
+                else:
+                    self._order.add(track.producer, parsed.events)
+            emptied, is_done = self._order.merge(self._horizon_ns)
+            if emptied is None:
+                break
+            self._unmerged.append(self._tracks[emptied])
 
-        if is_round_done:
+        if is_done:
             self._horizon_ns = None
-            for producer, track in list(self._tracks.items()):
-                if not track.piece and not track.lane.held:
-                    del self._tracks[producer]
-        return batch
+        return self._order.take_batch()
 
-    def _fill_lane(self, producer: Producer, track: _Track, share: int) -> None:
-        """Parse about `share` bytes of a track, unless it still has parsed events."""
-        while (piece := track.piece) and not track.lane.held:
-            parsed = self._parse(producer, track, piece, share)
+    def _add_records(self, records: list[NewRecords]) -> None:
+        for producer, pieces in records:
+            if producer not in self._tracks:
+                self._tracks[producer] = _Track(producer)
+                self._unmerged.append(self._tracks[producer])
+            self._tracks[producer].add(pieces)
+
+    def _go_on_with_only(self, track: _Track) -> None:
+        """After the only track's parsed events have been given, queue it again, or else end the round."""
+        if track.piece:
+            self._unmerged.append(track)
+        else:
+            del self._tracks[track.producer]
+            self._horizon_ns = None
+
+    def _parse_next(self, track: _Track) -> Parsed | None:
+        """Parse some events of a track. Return None if it has no more."""
+        while piece := track.piece:
+            parsed = self._parse(track, piece, max(_PARSED_BYTES // len(self._tracks), _LEAST_BYTES))
             if not parsed.size and not parsed.damaged:
-                parsed = self._parse(producer, track, piece, TRACE_SPILL)  # The longest record fits in that.
-            track.lane.fill(parsed)
+                parsed = self._parse(track, piece, TRACE_SPILL)  # The longest record fits in that.
+            track.latest = parsed.latest
             if parsed.size and not parsed.damaged:
                 track.advance(parsed.size)
             else:
                 # The last piece of a truncated recording ends in part of a record, and that is no damage.
                 self.has_found_damage |= parsed.damaged or len(piece.data) >= piece.size > track.offset
                 track.skip_damage()
+            if parsed.events:
+                return parsed
+        return None
 
-    def _parse(self, producer: Producer, track: _Track, piece: Piece, most_bytes: int) -> Parsed:
+    def _parse(self, track: _Track, piece: Piece, most_bytes: int) -> Parsed:
         return parse(
             bytes(piece.data[track.offset : track.offset + most_bytes]),
             max(piece.size - track.offset, 0),
             self._event_types,
-            producer.pid,
-            producer.tid,
-            track.lane.latest,
+            track.producer.pid,
+            track.producer.tid,
+            track.latest,
             self._latest_time(),
         )

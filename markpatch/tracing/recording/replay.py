@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -161,7 +160,7 @@ class Replay(Trace):
         for batch in self._read_batches():
             if self._query.duration and batch and self._deadline == FOR_EVER:
                 self._deadline = min(batch.first_time + int(min(self._query.duration * 1e9, FOR_EVER)), FOR_EVER)
-            for entry, event_type in itertools.islice(batch.event_types.by_entry.items(), judged, None):
+            for entry, event_type in batch.event_types.learned_since(judged):
                 unwanted[entry] = entry != GAP and not self._is_wanted(event_type.name)
                 judged += 1
             if self._query.duration or self._tests():

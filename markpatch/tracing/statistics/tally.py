@@ -10,31 +10,28 @@ from collections.abc import Callable, Iterator, Sequence
 
 from markpatch.classes import NamedTuple, dataclass
 from markpatch.layouts.drain import (
-    BY_DURATION,
-    BY_PID,
-    BY_RESULT,
-    BY_STACK,
-    BY_TID,
-    BY_VALUES,
     DURATION_BITS,
     PER_OCTAVE,
     TALLIED,
-    TALLY_ASKS,
+    TALLY_ASKS_FOR_FRAME,
+    TALLY_ASKS_FOR_PLAN,
     EventStruct,
-    SumsStruct32,
-    SumsStruct64,
+    FrameNameStruct,
+    RowStruct32,
+    RowStruct64,
 )
-from markpatch.native.drain import SumsStruct, TallyStateStruct, address_of, drain
+from markpatch.native.drain import RowStruct, TallyStateStruct, address_of, drain
 from markpatch.tracing.events.batches import Batch
-from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.event_types import DETAILED, EventType, EventTypes
-from markpatch.tracing.events.fields import EventField, FieldValue, Subject
+from markpatch.tracing.events.event_types import DETAILED, FRAME, EventType, EventTypes
+from markpatch.tracing.events.fields import EventField, FieldValue
 from markpatch.tracing.events.spans import SpanPairer
-from markpatch.tracing.statistics.sums import Addend, addend_of, sum_in
+from markpatch.tracing.statistics.keys import NumberedNames, key_in
+from markpatch.tracing.statistics.plans import row_plan
+from markpatch.tracing.statistics.sums import sum_in
 
 MOST_KEYS = 20_000  # Beyond this many rows, new keys are folded: they share one row for each name.
 
-_MOST_KEY_TEXT = 16 << 20  # characters of all the keys together
+_MOST_KEY_TEXT = 16 << 20  # bytes of all the keys together
 
 
 class Bucket(NamedTuple):
@@ -78,13 +75,11 @@ class Statistics:
     sum: str | None = None  # the field that the rows add up
 
 
-_RowName = tuple[str, tuple[FieldValue, ...] | None]  # None is the key of a folded row
-_Sums = SumsStruct32 | SumsStruct64
-_BY_BITS = {"ret": BY_RESULT, "pid": BY_PID, "tid": BY_TID, "duration": BY_DURATION, "stack": BY_STACK}
+_Row = RowStruct32 | RowStruct64
 
 
 class Tally:
-    """Takes a trace's events in order. c_src/drain/tally.c counts them, and asks this class which row a new key has."""
+    """Takes a trace's events in order. c_src/drain/tally.c counts them, and asks about each new type and frame."""
 
     def __init__(
         self,
@@ -95,24 +90,21 @@ class Tally:
     ) -> None:
         """`summed` is the field of --sum, and `is_in_order` is as in Trace."""
         self._by, self._summed, self._pairer = by, summed, SpanPairer(traced_names, is_in_order)
-        self._rows: dict[_RowName, _Sums] = {}
-        self._key_text = 0  # how many characters the keys have
+        self._names = NumberedNames()  # of the rows, and of the functions in their stacks
         self._event_types: EventTypes | None = None
         self._tally: int = drain().drain_new_tally(self._pairer.address)
         if not self._tally:
             raise MemoryError
-        weakref.finalize(self, _free, self._tally, self._rows)
+        weakref.finalize(self, drain().drain_free_tally, self._tally)
         self._state = TallyStateStruct.from_address(self._tally)
-        self._state.by = sum({BY_VALUES if field.is_value else _BY_BITS.get(field.name, 0) for field in by})
-        self._state.by_arguments = sum({1 << field.argument for field in by if field.argument is not None})
+        self._state.most_rows, self._state.most_key_text = MOST_KEYS, _MOST_KEY_TEXT
 
     def add(self, batch: Batch) -> None:
         """Count the next events of the trace."""
         if not batch:
             return
         self._event_types = batch.event_types
-        if self._pairer.learn_roles(batch.event_types):
-            drain().drain_forget_keys(self._tally)
+        self._pairer.learn_roles(batch.event_types)
         self._state.types = ctypes.addressof(batch.event_types.packed)
         self._state.next, self._state.left = address_of(batch.data), len(batch)
         self._run(drain().drain_tally)
@@ -134,98 +126,81 @@ class Tally:
     @property
     def folded(self) -> int:
         """How many spans and events have a key that came after the limit."""
-        return sum(sums.count + sums.unfinished for (_, key), sums in self._rows.items() if key is None)
+        return sum(row.count + row.unfinished for row in self._all_rows() if not row.items_size) if self._by else 0
 
     @property
     def unsummed(self) -> int:
         """How many spans and events had no number to add, among those of a name that has had one."""
-        names = {name for (name, _), sums in self._rows.items() if sums.integers or sums.floats}
-        rows = (sums for (name, _), sums in self._rows.items() if name in names)
-        return sum(sums.count + sums.unfinished - sums.integers - sums.floats for sums in rows)
+        rows = self._all_rows()
+        names = {row.name for row in rows if row.integers or row.floats}
+        return sum(row.count + row.unfinished - row.integers - row.floats for row in rows if row.name in names)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return self._state.row_count
 
     def rows(self, top: int | None) -> list[StatRow]:
         """Return the rows with the largest sum or else the most total time first: all of them, or the `top` few."""
-        heaviest = heapq.nsmallest(
-            len(self._rows) if top is None else top,
-            self._rows.items(),
-            key=self._rank,
-        )
-        return [self._row(name, key, sums) for (name, key), sums in heaviest]
+        heaviest = heapq.nsmallest(len(self) if top is None else top, self._all_rows(), key=self._rank)
+        return list(map(self._stat_row, heaviest))
 
-    def _rank(self, row: tuple[_RowName, _Sums]) -> tuple[bool, float, int, int, int, str]:
-        (name, key), sums = row
-        summed = sum_in(sums) if self._summed else None
+    def _all_rows(self) -> list[_Row]:
+        """Return the drain's own rows, in the order in which it has made them."""
+        rows, address = [], self._state.rows
+        while address:
+            rows.append(row := RowStruct.from_address(address))
+            address = row.next
+        return rows
+
+    def _is_folded(self, row: _Row) -> bool:
+        return bool(self._by) and not row.items_size
+
+    def _rank(self, row: _Row) -> tuple[bool, float, int, int, int, str]:
+        summed = sum_in(row) if self._summed else None
         by_sum = math.inf if summed is None or summed != summed else -summed
-        return key is None, by_sum, -sums.total, -sums.count, -sums.unfinished, name
+        return self._is_folded(row), by_sum, -row.total, -row.count, -row.unfinished, self._names.by_number[row.name]
 
     def _run(self, step: Callable[[int], int]) -> None:
         """Call a function of the drain until it is done, and answer what it asks in between."""
         while (outcome := step(self._tally)) != TALLIED:
-            if outcome != TALLY_ASKS:
-                raise MemoryError
-            if drain().drain_answer(self._tally, self._sums_asked_for(), *self._addend_asked_for()) != TALLIED:
+            if outcome == TALLY_ASKS_FOR_PLAN:
+                outcome = drain().drain_add_plan(self._tally, self._plan_asked_for())
+            elif outcome == TALLY_ASKS_FOR_FRAME:
+                outcome = drain().drain_name_frame(self._tally, self._frame_asked_for())
+            if outcome != TALLIED:
                 raise MemoryError
 
     def _type_at(self, address: int) -> EventType:
         assert self._event_types
         return self._event_types.by_entry[EventStruct.from_address(address).entry & ~DETAILED]
 
-    def _addend_asked_for(self) -> Addend:
-        if self._summed is None:
-            return Addend()
-        first, last = self._state.first, self._state.last
-        return addend_of(self._summed, self._type_at(first), self._type_at(last) if last else None)
+    def _plan_asked_for(self) -> bytes:
+        first, last = self._type_at(self._state.first), self._type_at(self._state.last) if self._state.last else None
+        role = self._pairer.roles[first.name]
+        return row_plan(self._names.number_of(role.span if role else first.name), self._by, self._summed, first, last)
 
-    def _event_at(self, address: int) -> Event:
+    def _frame_asked_for(self) -> FrameNameStruct:
+        """Name a frame. Some are left out at the top of a stack, so those are looked up below another frame."""
         assert self._event_types
-        packed = ctypes.string_at(address, EventStruct.from_address(address).size)
-        return Batch(self._event_types, packed, 1).events()[0]
+        frame = ctypes.string_at(self._state.frame, FRAME.size)
+        alone = self._event_types.stack(frame)
+        name = (alone or self._event_types.stack(FRAME.pack(0, 0) + frame))[-1].function
+        return FrameNameStruct(self._names.number_of(name), len(name), not alone) if name else FrameNameStruct()
 
-    def _sums_asked_for(self) -> _Sums:
-        """Return the row that the drain asks for. A key that has a row keeps it, so the row's figures are exact."""
-        first, last = self._event_at(self._state.first), self._event_at(self._state.last) if self._state.last else None
-        role = self._pairer.roles[first.marker]
-        name = role.span if role else first.marker
-        values = [field.read(Subject(name, first, last)) for field in self._by]
-        key: tuple[FieldValue, ...] | None = tuple(map(_key_item, values))
-        if key and (name, key) not in self._rows:
-            if len(self._rows) >= MOST_KEYS or self._key_text > _MOST_KEY_TEXT:
-                key = None
-            self._key_text += len(str(key)) if key else 0
-        if (name, key) not in self._rows:
-            self._rows[name, key] = SumsStruct()
-        return self._rows[name, key]
-
-    def _row(self, name: str, key: tuple[FieldValue, ...] | None, sums: _Sums) -> StatRow:
-        shown = (None,) * len(self._by) if key is None else key
-        is_folded, summed = key is None, sum_in(sums)
-        if not (buckets := dict(_buckets(sums))):
+    def _stat_row(self, row: _Row) -> StatRow:
+        name, is_folded, summed = self._names.by_number[row.name], self._is_folded(row), sum_in(row)
+        items = ctypes.string_at(row.items, row.items_size)
+        key = (None,) * len(self._by) if is_folded else key_in(items, name, self._names)
+        if not (buckets := dict(_buckets(row))):
             no_times = None, None, None, None, None
-            return StatRow(name, shown, sums.count, *no_times, sums.unfinished, (), is_folded, None, summed)
-        times = sums.total, sums.least, _percentile(sums, buckets, 50), _percentile(sums, buckets, 99), sums.most
+            return StatRow(name, key, row.count, *no_times, row.unfinished, (), is_folded, None, summed)
+        times = row.total, row.least, _percentile(row, buckets, 50), _percentile(row, buckets, 99), row.most
         histogram = tuple(_histogram(buckets))
-        return StatRow(name, shown, sums.count, *times, sums.unfinished, histogram, is_folded, sums.self, summed)
+        return StatRow(name, key, row.count, *times, row.unfinished, histogram, is_folded, row.self, summed)
 
 
-def _key_item(value: FieldValue) -> FieldValue:
-    """Return a value as a row's key has it. A NaN is unequal to itself, and would get a new row each time."""
-    if isinstance(value, int):
-        return int(value)
-    return "nan" if value != value else str(value) if isinstance(value, str) else value
-
-
-def _free(tally: int, rows: dict[_RowName, _Sums]) -> None:
-    drain().drain_free_tally(tally)
-    for sums in rows.values():
-        drain().drain_free_sums(sums)
-
-
-def _buckets(sums: _Sums) -> Iterator[tuple[int, int]]:
+def _buckets(row: _Row) -> Iterator[tuple[int, int]]:
     """Yield the lowest duration and the count of each bucket that is not empty, in order."""
-    for octave, address in enumerate(sums.octaves):
+    for octave, address in enumerate(row.octaves):
         if not address:
             continue
         for step, count in enumerate((ctypes.c_uint64 * PER_OCTAVE).from_address(address)[:]):
@@ -233,13 +208,13 @@ def _buckets(sums: _Sums) -> Iterator[tuple[int, int]]:
                 yield (PER_OCTAVE + step) << (octave - 1) if octave else step, count
 
 
-def _percentile(sums: _Sums, buckets: dict[int, int], percent: int) -> int:
+def _percentile(row: _Row, buckets: dict[int, int], percent: int) -> int:
     """Return a percentile by nearest rank, as the middle of its bucket."""
-    rank = math.ceil(sums.count * percent / 100)
+    rank = math.ceil(row.count * percent / 100)
     reached = zip(buckets, itertools.accumulate(buckets.values()), strict=True)
     low = next((low for low, so_far in reached if so_far >= rank), max(buckets))
     middle = low + (1 << max(low.bit_length() - DURATION_BITS, 0)) // 2
-    return int(min(max(middle, sums.least), sums.most))
+    return int(min(max(middle, row.least), row.most))
 
 
 def _histogram(buckets: dict[int, int]) -> Iterator[Bucket]:
