@@ -15,7 +15,7 @@ def register(verbs: Verbs) -> None:
     """Add `audit` to the command line."""
     parser = verbs.add_parser(
         "audit",
-        help="check the markers' placement and memory barriers",
+        help="check the placement of markers and flags, and their memory barriers",
         epilog="example: markpatch audit server --require 'req_*' --strict",
     )
     parser.add_argument("files", nargs="+", metavar="FILE")

@@ -12,7 +12,7 @@ def register(verbs: Verbs) -> None:
         "config", help="print what a build needs to find markpatch.h", epilog="example: markpatch config --cflags"
     )
     wanted = parser.add_mutually_exclusive_group(required=True)
-    wanted.add_argument("--cflags", action="store_true", help="the flags for compiling")
+    wanted.add_argument("--cflags", action="store_true", help="the options for the compiler")
     wanted.add_argument("--cmake-dir", action="store_true", help="the value for CMake's markpatch_DIR")
     wanted.add_argument("--pkgconfig-dir", action="store_true", help="the directory to put in PKG_CONFIG_PATH")
     parser.set_defaults(run=_run)

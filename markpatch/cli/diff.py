@@ -11,7 +11,9 @@ from markpatch.globs import matching
 def register(verbs: Verbs) -> None:
     """Add `diff` to the command line."""
     parser = verbs.add_parser(
-        "diff", help="compare the markers of two releases", epilog="example: markpatch diff markers.json server"
+        "diff",
+        help="compare the markers and flags of two releases",
+        epilog="example: markpatch diff markers.json server",
     )
     parser.add_argument("old", metavar="OLD", help="a binary, or a manifest saved from `list --json`")
     parser.add_argument("new", metavar="NEW", help="the same, for the later release")

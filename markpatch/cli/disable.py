@@ -12,7 +12,9 @@ from markpatch.cli.common.switches import add_target_and_patterns, is_for_file, 
 def register(verbs: Verbs) -> None:
     """Add `disable` to the command line."""
     parser = verbs.add_parser(
-        "disable", help="switch markers or flags off", epilog="example: markpatch disable --pid 1234 'req_*'"
+        "disable",
+        help="switch markers, flags or USDT probes off",
+        epilog="example: markpatch disable --pid 1234 'req_*'",
     )
     add_target_and_patterns(parser)
     parser.set_defaults(run=_run)

@@ -14,11 +14,13 @@ from markpatch.cli.common.switches import add_target_and_patterns, is_for_file, 
 def register(verbs: Verbs) -> None:
     """Add `enable` to the command line."""
     parser = verbs.add_parser(
-        "enable", help="switch markers or flags on", epilog="example: markpatch enable server 'req_*' -o server.on"
+        "enable",
+        help="switch markers, flags or USDT probes on",
+        epilog="example: markpatch enable server 'req_*' -o server.on",
     )
     add_target_and_patterns(parser)
     probe = parser.add_mutually_exclusive_group()
-    probe.add_argument("--inline", action="store_true", help="run the probe that MARK_INLINE compiled in")
+    probe.add_argument("--inline", action="store_true", help="run the inline probe that MARK_INLINE compiled in")
     probe.add_argument("--probe", metavar="SYMBOL", help="call this function, not the built-in probe")
     parser.add_argument("--format", metavar="FORMAT", help="print a USDT probe's operands with this printf format")
     parser.add_argument(

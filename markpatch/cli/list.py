@@ -21,11 +21,11 @@ def register(verbs: Verbs) -> None:
     """Add `list` to the command line."""
     parser = verbs.add_parser(
         "list",
-        help="list the markers and patches, or the functions, of files or of a process",
+        help="list the markers, flags, USDT probes and patches, or the functions, of files or a process",
         epilog="example: markpatch list --libs /usr/bin/python3.11",
     )
     parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="an executable, library, object file, archive or module"
+        "files", nargs="*", metavar="FILE", help="an executable, library, object file, archive or kernel module"
     )
     parser.add_argument(
         "-f",

@@ -40,7 +40,7 @@ def register(verbs: Verbs) -> None:
         "patch",
         help="put your own code in a file or in a running process",
         usage=_USAGE,
-        epilog="example: markpatch patch server --at limit --replace 'mov eax, 100' -o server.new",
+        epilog="example: markpatch patch server --with fix.c -o server.fixed",
     )
     add_target(parser)
     for option, value, text in (
@@ -69,7 +69,9 @@ def register(verbs: Verbs) -> None:
         "--define", metavar="SYMBOL=PLACE", action="append", default=[], help="say where a name that FIX uses is"
     )
     parser.add_argument(
-        "--ignore-copies", action="store_true", help="go on even if a function has inlined copies or clones"
+        "--ignore-copies",
+        action="store_true",
+        help="go on even if the patch misses a function's clones or inlined copies",
     )
     parser.set_defaults(run=_run, options=[])
 

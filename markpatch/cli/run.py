@@ -1,4 +1,4 @@
-"""`markpatch run` starts a program with markers on and probe libraries loaded."""
+"""`markpatch run` starts a program with markers or flags on, and probe libraries loaded."""
 
 import argparse
 import os

@@ -10,7 +10,7 @@ def register(verbs: Verbs) -> None:
     """Add `runtime` to the command line."""
     parser = verbs.add_parser(
         "runtime",
-        help="build libmarkpatch, which attaches probes in a running program",
+        help="build libmarkpatch, which attaches probe functions to markers",
         epilog="example: markpatch runtime -o rt",
     )
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="where the libraries and headers go")

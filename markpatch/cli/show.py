@@ -18,11 +18,13 @@ def register(verbs: Verbs) -> None:
     """Add `show` to the command line."""
     parser = verbs.add_parser(
         "show",
-        help="show a marker's slots and code, or the code at a place",
+        help="disassemble the sites of a marker, flag or USDT probe, or the code at a place",
         epilog="example: markpatch show server req_start",
     )
     parser.add_argument("file", metavar="FILE")
-    parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="a marker's name, or a shell pattern")
+    parser.add_argument(
+        "patterns", nargs="*", metavar="PATTERN", help="a marker's, flag's or USDT probe's name, or a glob"
+    )
     parser.add_argument(
         "--at",
         dest="places",

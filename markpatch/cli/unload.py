@@ -11,7 +11,7 @@ def register(verbs: Verbs) -> None:
     """Add `unload` to the command line."""
     parser = verbs.add_parser(
         "unload",
-        help="detach a probe library's probes, and unload it",
+        help="detach a probe library's functions, and unload it",
         epilog="example: markpatch unload --pid 1234 ./probe.so",
     )
     add_process_and_library(parser)

@@ -1,1 +1,1 @@
-"""Reads source lines, inlining and function signatures from DWARF, with libdw (libdw.py)."""
+"""Reads source lines, inlining, types, variables and function signatures from DWARF, with libdw (libdw.py)."""

@@ -107,7 +107,7 @@ def test_tracing_markers_beside_its_runtime_is_refused_with_the_way_out(release,
         for subject in ("--pid", target.pid), ("--", program):
             result = capture(*tool, "trace", "-e", "req_done", *subject, input="")
             assert (result.returncode, result.stdout) == (2, "")
-            assert "runtime of markpatch 0.1" in result.stderr
+            assert "runtime of markpatch's first release" in result.stderr
             assert "`markpatch runtime`" in result.stderr
         assert (tracing.code_of(target.pid) == code, tracing.has_buffers(target.pid)) == (True, False)
     markpatch.build_runtime(tmp_path / "new")

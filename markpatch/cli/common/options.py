@@ -36,7 +36,9 @@ def add_children(parser: argparse.ArgumentParser) -> None:
 
 def add_despite_seccomp(parser: argparse.ArgumentParser) -> None:
     """Add --despite-seccomp."""
-    parser.add_argument("--despite-seccomp", action="store_true", help="go on though a seccomp filter could kill it")
+    parser.add_argument(
+        "--despite-seccomp", action="store_true", help="go on though a seccomp filter could kill the program"
+    )
 
 
 def add_process_and_library(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +46,7 @@ def add_process_and_library(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pid", dest="pids", type=int, action="append", required=True, metavar="PID", help="a running process"
     )
-    parser.add_argument("library", metavar="LIB")
+    parser.add_argument("library", metavar="LIB", help="a shared library that calls mark_attach")
     add_despite_seccomp(parser)
 
 

@@ -18,7 +18,8 @@ def add_target_and_patterns(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="+",
         metavar="FILE PATTERN",
-        help="a marker's or a flag's name, or a shell pattern for markers; PATTERN=FORMAT gives USDT probes a format",
+        help="the file, unless --pid is given; then a flag's name, or a glob for markers and USDT probes. In enable, "
+        "PATTERN=FORMAT gives USDT probes a format",
     )
     add_pid(parser)
     add_children(parser)

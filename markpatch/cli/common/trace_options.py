@@ -17,7 +17,15 @@ _SECONDS_IN |= {"h": 60 * 60, "d": 24 * 60 * 60}
 def add_trace_options(parser: argparse.ArgumentParser, can_replay: bool = True) -> None:
     """Add the options that say what to record, and from where."""
     add = parser.add_argument
-    add("-e", dest="patterns", action="extend", nargs="+", default=[], metavar="PATTERN", help="markers or USDT probes")
+    add(
+        "-e",
+        dest="patterns",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="the markers and USDT probes that match; PATTERN=FORMAT gives USDT probes a format",
+    )
     add(
         "-f",
         dest="functions",
@@ -25,7 +33,8 @@ def add_trace_options(parser: argparse.ArgumentParser, can_replay: bool = True) 
         nargs="+",
         default=[],
         metavar="FUNCTION",
-        help="the entries and returns of PATTERN[@MODULE][=FORMAT], where the format reads the arguments",
+        help="the entries and returns of PATTERN[@MODULE][=FORMAT], where the format reads the arguments; "
+        "or a source line, FILE:LINE",
     )
     add("-a", "--args", action="store_true", help="record every parameter and the result of a function, by its type")
     add("--show", action="append", default=[], metavar="VALUE", help="record a variable, such as 'req->path' or errno")
@@ -43,9 +52,15 @@ def add_trace_options(parser: argparse.ArgumentParser, can_replay: bool = True) 
         "--buffer-size",
         type=_size,
         metavar="BYTES",
-        help="for each thread (default: 8M; under stat and record, 64M for the first four)",
+        help="the size of each thread's ring buffer (default: 8M; under stat and record, 64M for the first four)",
     )
-    add("--threads", type=int, default=DEFAULT_THREADS, metavar="N", help="that can record at once (default: 256)")
+    add(
+        "--threads",
+        type=int,
+        default=DEFAULT_THREADS,
+        metavar="N",
+        help="how many threads can record at once (default: 256)",
+    )
     add("--cc", metavar="COMPILER", help="what builds the runtime, where ptrace is forbidden (default: $CC, or cc)")
     add("--pid", dest="pids", type=int, action="append", metavar="PID", help="a running process; it can be repeated")
     add_children(parser)

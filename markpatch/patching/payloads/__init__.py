@@ -1,1 +1,1 @@
-"""The kinds of payload that the planner can put into a program: probes, a user's assembly, and barriers."""
+"""The kinds of payload that the planner can put into a program: probes, a user's assembly or bytes, and barriers."""

@@ -1,4 +1,4 @@
-"""Compares what a fix declares with what the target's debug information says (docs/wrappers.md).
+"""Compares what a fix declares with what the target's debug information says (docs/copies.md).
 
 agreement.py   decides whether two types, or two signatures, are passed alike
 checker.py     finds the declarations on both sides, and writes the messages
