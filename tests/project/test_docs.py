@@ -30,7 +30,7 @@ coproc ./waiting; PID=$COPROC_PID; trap 'kill $PID' EXIT
 echo hello >&${COPROC[1]}; read -r <&${COPROC[0]}
 """
 PRELUDES = {
-    "live.md": RUNNING,
+    "enable.md": RUNNING,
     "live-patches.md": RUNNING + "echo 'int __wrap_fflush(void *file) { return 0; }' > fix.c\n",
     "trace.md": RUNNING + "pid=$PID\n",
     "runtime.md": "echo '#include <markpatch/runtime.h>\nint main(void) { mark_detach(0, 0, 0); }' > program.c\n",
