@@ -3,16 +3,21 @@
 Go makes system calls without the C library. It passes a call's number to a function such as syscall.RawSyscall.
 """
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from markpatch.analysis.program import Program
-from markpatch.arch.call_sites import CallSites
 from markpatch.arch.code import CALL_SITES
 from markpatch.arch.neutral import Instruction, Load, Trait, Transfer, without_extension
 from markpatch.elf.file import ElfFile
 from markpatch.model import IsaName
+
+if TYPE_CHECKING:
+    from markpatch.arch.call_sites import CallSites
 
 PR_SET_SECCOMP = 22
 

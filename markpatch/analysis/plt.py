@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from markpatch.analysis.evaluation import Evaluator
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import Values, constant
 from markpatch.arch import ISAS
@@ -14,6 +13,8 @@ _LONGEST_STUB = 6  # instructions
 
 def import_behind(analysis: ProgramAnalysis, isa: IsaName, address: int) -> str | None:
     """Return the name of the imported function that the PLT entry at an address leads to, if any."""
+    from markpatch.analysis.evaluation import Evaluator
+
     elf, evaluator = analysis.elf, Evaluator(analysis)
     got_register = ISAS[isa].got_register
     state: Values = {got_register: constant(analysis.got)} if got_register and analysis.got else {}

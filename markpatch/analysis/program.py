@@ -236,8 +236,8 @@ class Program:
 
         `isa` is the instruction set to assume for code that no symbol covers.
         """
-        for missized in self._missized:
-            if missized.entry <= address < missized.ranges[0][1]:
+        for span, name in self._init_and_fini:
+            if address in span and (missized := self._missized(span, name)):
                 return missized
         if symbol := self.elf.symbols.function_at(address):
             if (function := self._whole_functions.get(symbol)) is None:
@@ -251,19 +251,20 @@ class Program:
         return None
 
     @functools.cached_property
-    def _missized(self) -> list[Function]:
-        """`_init` and `_fini`, if their symbols differ in size from the sections that they fill.
+    def _init_and_fini(self) -> list[tuple[range, str]]:
+        """The addresses of the sections .init and .fini, each with the name of the function that fills it."""
+        sections = ((self.elf.section_named(f".{name}"), f"_{name}") for name in ("init", "fini"))
+        return [(range(each.address, each.address + each.size), name) for each, name in sections if each]
+
+    def _missized(self, section: range, name: str) -> Function | None:
+        """Return `_init` or `_fini`, if its symbol differs in size from the section that it fills.
 
         They have no size of their own, so the linker gives them that of musl's empty functions of the same names.
         """
-        found = []
-        for name in ("init", "fini"):
-            section = self.elf.section_named(f".{name}")
-            symbol = section and self.elf.symbols.function_at(section.address)
-            if section and symbol and symbol.name == f"_{name}" and symbol.end != section.address + section.size:
-                span = symbol.start, section.address + section.size
-                found.append(Function(symbol.name, symbol.start, self.elf.isa_at(symbol.start), (span,)))
-        return found
+        symbol = self.elf.symbols.function_at(section.start)
+        if symbol is None or symbol.name != name or symbol.end == section.stop:
+            return None
+        return Function(name, symbol.start, self.elf.isa_at(symbol.start), ((symbol.start, section.stop),))
 
     def functions_between(self, start: int, end: int, isa: IsaName) -> list[Function]:
         """Return the functions that overlap a range, if their code can be swept."""

@@ -15,6 +15,7 @@ from markpatch.errors import RefusedError
 
 _MAJOR_VERSION = 5  # `_CsInsn` has the layout of this version.
 _OPT_DETAIL, _OPT_ON = 2, 3
+LOADING_MODE = os.RTLD_NOW | getattr(os, "RTLD_DEEPBIND", 0)
 _RegisterList = c_uint16 * 64
 
 
@@ -50,6 +51,7 @@ def _packaged(*parts: str) -> str | None:
     return next(filter(os.path.exists, (os.path.join(folder, *parts) for folder in folders)), None)
 
 
+@functools.cache
 def library_path() -> str:
     """Return the path of the library in capstone's package. A distribution's package uses the system's library."""
     return _packaged("lib", "libcapstone.so") or f"libcapstone.so.{_MAJOR_VERSION}"
@@ -66,7 +68,7 @@ def library() -> ctypes.CDLL:
     """Load the library. Raises RefusedError if it is missing, or is of another version."""
     path, major, minor = library_path(), c_int(), c_int()
     try:
-        loaded = ctypes.CDLL(path, mode=getattr(os, "RTLD_DEEPBIND", 0))
+        loaded = ctypes.CDLL(path, mode=LOADING_MODE)
     except OSError as error:
         raise RefusedError(f"cannot load the disassembler: {error}; install capstone {_MAJOR_VERSION}") from error
     loaded.cs_version(byref(major), byref(minor))

@@ -10,6 +10,7 @@ from markpatch.cli.common.edits import destination, report_patch
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.patch_options import TARGET_USAGE, add_target, live_arguments
 from markpatch.cli.common.terminal import counted
+from markpatch.native.preloading import preload_disassembler
 
 _USAGE = f"""%(prog)s TARGET [--name NAME] [--json] [--with FIX]... [--define SYMBOL=PLACE]... [--ignore-copies]
        [--at PLACE [--expect HEX] (--replace ASM | --insert ASM | --call 'F(VALUE, ...)' | --bytes HEX)]...
@@ -114,6 +115,7 @@ def _run(arguments: argparse.Namespace) -> int:
     keep_freed_memory()  # A file's tables are copied several times over.
     if arguments.file:
         use_huge_pages()
+        preload_disassembler()
     with making_lasting_objects():
         outcome = markpatch.patch(
             arguments.file,

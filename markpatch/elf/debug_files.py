@@ -16,9 +16,10 @@ _NT_GNU_BUILD_ID = 3
 
 def attach_debug_file(elf: ElfFile) -> None:
     """Find the separate debug file of a linked file that lacks symbols or DWARF, and make the file use it."""
-    has_one = elf.symbol_file is not elf or elf.dwarf_file is not elf
-    if has_one or elf.is_debug_file or (elf.has_own_symbol_table and elf.has_debug_information):
+    is_settled = elf.has_sought_debug_file or elf.symbol_file is not elf or elf.dwarf_file is not elf
+    if is_settled or elf.is_debug_file or (elf.has_own_symbol_table and elf.has_debug_information):
         return
+    elf.has_sought_debug_file = True
     debuglink = elf.contents_named(".gnu_debuglink")
     for path in _candidate_paths(elf, os.fsdecode(debuglink.partition(b"\0")[0])):
         if not os.path.isfile(path) or os.path.realpath(path) == os.path.realpath(elf.path):

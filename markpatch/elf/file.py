@@ -80,6 +80,8 @@ def address_of_bytes(data: Contents) -> int:
 class ElfFile(Image):
     """An executable or a shared library on disk. Its headers are checked at once, and the rest is read on demand."""
 
+    has_sought_debug_file = False
+
     def __init__(self, path: str, data: Contents, identity: FileIdentity | None = None) -> None:
         self.path = path
         self.identity = identity

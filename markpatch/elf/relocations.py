@@ -57,6 +57,7 @@ class RelocationTable:
         self._start = start
         self._pointer_size = pointer_size
         self._index: dict[int, int] | None = None
+        self._leading_counts: dict[int, int] = {}  # by type
 
     def __iter__(self) -> Iterator[Relocation]:
         return (self._entry(at) for at in range(0, len(self._data), self._layout.size))
@@ -84,9 +85,11 @@ class RelocationTable:
 
     def _leading_count(self, relative: int) -> int:
         """Return how many relocations have the type `relative` if they all come first, as linkers put them, or 0."""
-        infos, info = bytes(self.column(1)), relative.to_bytes(self._pointer_size, "little")
-        count = infos.count(info)
-        return count if infos.startswith(info * count) else 0
+        if relative not in self._leading_counts:
+            infos, info = bytes(self.column(1)), relative.to_bytes(self._pointer_size, "little")
+            count = infos.count(info)
+            self._leading_counts[relative] = count if infos.startswith(info * count) else 0
+        return self._leading_counts[relative]
 
     def with_own_addends(self, relative: int) -> Iterator[Relocation]:
         """Yield the relocations against symbols that may add something to the symbol's value."""

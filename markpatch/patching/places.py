@@ -17,7 +17,6 @@ from markpatch.errors import RefusedError
 from markpatch.model import IsaName
 from markpatch.patching.byte_patterns import addresses_matching, data_matching, parse_byte_pattern
 from markpatch.probes.function_names import FunctionNames
-from markpatch.probes.probe import UnpatchableError
 from markpatch.regexes import regex
 
 _NAME_AND_OFFSET = regex(r"(.+?)(?:\s*([+-])\s*(\d\w*))?", re.DOTALL)
@@ -247,6 +246,7 @@ def check_direct(spot: Spot, place: str | int) -> None:
 
 def line_beginnings(elf: ElfFile, line: str) -> list[int]:
     """Return where each copy of a source line begins, which is where -f traces it. Raises RefusedError."""
+    from markpatch.probes.probe import UnpatchableError
     from markpatch.probes.source_lines import line_addresses
 
     try:

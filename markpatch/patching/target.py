@@ -12,7 +12,6 @@ from markpatch.model import Edit, Marker, Pointer
 from markpatch.patching.named_probes import find_probe
 from markpatch.patching.relocations import Code
 from markpatch.patching.steps import Step
-from markpatch.probes.probe import UnpatchableError
 
 if TYPE_CHECKING:
     from markpatch.probes.usdt import Declaration
@@ -177,7 +176,7 @@ class Target(abc.ABC):
 
         `markers` must be all that the image has. Returns whether `images` has changed.
         """
-        raise UnpatchableError("it is not a stored file")
+        return False
 
     @abc.abstractmethod
     def commit(self, patches: Sequence[Patch]) -> Committed:

@@ -45,7 +45,7 @@ NOT_FOR_PRINTING = "markpatch.tracing.recording"
 FOR_SOME_PROBES = (
     "queue",
     "markpatch.analysis.plt",
-    "markpatch.probes.print_guard",
+    *("markpatch.analysis.evaluation", "markpatch.probes.print_guard", "markpatch.probes.probe"),
     "markpatch.elf.compression",
     *("markpatch.dwarf", "markpatch.probes.values", "markpatch.tracing.control.marker_hooks"),
     *(f"markpatch.patching.tactics.{name}" for name in ("lone_returns", "page_ends", "search", "whole_paths")),

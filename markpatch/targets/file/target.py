@@ -172,7 +172,8 @@ class FileTarget(Target):
             (data, can_be_undone), edits = self._recorded_result(edits, record, notices), []
 
         def undo(changed: Contents) -> bytes:
-            return undo_record(self.stored, ElfFile(self.name, changed), record.name if record else "")
+            all_edits = edits if data is self.stored.data else None
+            return undo_record(self.stored, ElfFile(self.name, changed), record.name if record else "", all_edits)
 
         source, trailer = Original(self.name, data, self._status), undo if can_be_undone else None
         return notices + write_copy(source, edits, destination, self._check, trailer, self._early_copy)

@@ -10,12 +10,13 @@ checksum covers every byte that is not carried. Once one of those has changed, t
 import itertools
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.compression import signature_size
 from markpatch.elf.file import Contents, ElfFile
+from markpatch.model import Edit
 from markpatch.regexes import regex
 
 _MAGIC = b"markpatch undo 2"
@@ -44,16 +45,17 @@ class EarlierFile(NamedTuple):
     patch: str  # the name of the patch that is undone; empty for the print guard
 
 
-def undo_record(earlier: ElfFile, changed: ElfFile, patch: str = "") -> bytes:
+def undo_record(earlier: ElfFile, changed: ElfFile, patch: str = "", edits: Iterable[Edit] | None = None) -> bytes:
     """Return the record from which `restored` makes the one file out of the other.
 
     Without the name of a patch nothing is carried, nor if the earlier file has a signature. The record then holds only
-    while the whole file is as it is now.
+    while the whole file is as it is now. If the changed file is a copy of the earlier one, the `edits` of that copy
+    save comparing the rest.
     """
     may_carry = patch and not signature_size(earlier.data)
     pieces: list[_KeptPiece] = []
     own_bytes, end = [], 0
-    for piece in sorted(_kept_pieces(earlier, changed)):
+    for piece in sorted(_kept_pieces(earlier, changed, _FileComparison(earlier.data, changed.data, edits))):
         if piece.earlier >= end:  # Only in an odd file do the parts overlap.
             pieces.append(piece if may_carry else piece._replace(is_carried=False))
             own_bytes.append(earlier.data[end : piece.earlier])
@@ -119,22 +121,28 @@ def _checksum(changed: Contents, pieces: Sequence[_KeptPiece]) -> int:
     return zlib.crc32(changed[end:], checksum)
 
 
-def _kept_pieces(earlier: ElfFile, changed: ElfFile) -> Iterator[_KeptPiece]:
-    """Yield the equal bytes of each loaded segment, and of each section that is in none. The headers are never kept."""
+def _kept_pieces(earlier: ElfFile, changed: ElfFile, comparison: "_FileComparison") -> Iterator[_KeptPiece]:
+    """Yield the equal bytes of each loaded segment, and of each section that is in none.
+
+    The headers are never kept. Nor is the space that sections have left for them.
+    """
     headers_end = max(file.header.phoff + file.header.phnum * file.header.phentsize for file in (earlier, changed))
+    for moved in _moved_sections(earlier, changed):
+        yield moved
+        if moved.earlier < headers_end + _SMALL_BLOCK:
+            headers_end = max(headers_end, moved.earlier + moved.size)
     loads = {load.address: load for load in changed.loads}
     for old in earlier.loads:
         if new := loads.get(old.address):
             skipped = max(headers_end - min(old.offset, new.offset), 0)
             size = min(old.file_size, new.file_size) - skipped
-            yield from _equal_runs(earlier.data, changed.data, old.offset + skipped, new.offset + skipped, size)
-    yield from _moved_sections(earlier, changed)
+            yield from comparison.equal_runs(old.offset + skipped, new.offset + skipped, size)
     for before, after in zip(earlier.sections, changed.sections, strict=False):
         is_loaded = before.flags & headers.SHF_ALLOC
         if (is_loaded and earlier.loads) or not {before.type, after.type}.isdisjoint([0, headers.SHT_NOBITS]):
             continue
         size = min(before.size, after.size)
-        runs = list(_equal_runs(earlier.data, changed.data, before.offset, after.offset, size))
+        runs = list(comparison.equal_runs(before.offset, after.offset, size))
         # In a table that has changed, the same offset may be that of another entry.
         is_carried = bool(is_loaded) or sum(run.size for run in runs) == before.size
         yield from (run._replace(is_carried=is_carried) for run in runs)
@@ -149,30 +157,48 @@ def _moved_sections(earlier: ElfFile, changed: ElfFile) -> Iterator[_KeptPiece]:
                 yield _KeptPiece(before.offset, successor.offset, before.size, False)
 
 
-def _equal_runs(earlier: Contents, changed: Contents, old: int, new: int, size: int) -> Iterator[_KeptPiece]:
-    """Yield the longest runs of equal bytes in a part that has the offsets `old` and `new` in the two files."""
-    start = end = 0
-    for span in _equal_spans(earlier, changed, old, new, range(size), _BLOCK):
-        if span.start > end:
-            if end > start:
-                yield _KeptPiece(old + start, new + start, end - start, True)
-            start = span.start
-        end = span.stop
-    if end > start:
-        yield _KeptPiece(old + start, new + start, end - start, True)
+class _FileComparison:
+    """Finds the equal bytes of two files."""
+
+    def __init__(self, earlier: Contents, changed: Contents, edits: Iterable[Edit] | None) -> None:
+        self._earlier, self._changed = earlier, changed
+        self._unedited: set[int] = set()  # the numbers of the blocks that are known to be the same in both
+        if edits is not None:
+            self._unedited.update(range(min(len(earlier), len(changed)) // _BLOCK))
+            for edit in edits:
+                self._unedited.difference_update(_blocks_of(edit.offset, edit.offset + len(edit.new)))
+
+    def equal_runs(self, old: int, new: int, size: int) -> Iterator[_KeptPiece]:
+        """Yield the longest runs of equal bytes in a part that has the offsets `old` and `new` in the two files."""
+        start = end = 0
+        for span in self._equal_spans(old, new, range(size), _BLOCK):
+            if span.start > end:
+                if end > start:
+                    yield _KeptPiece(old + start, new + start, end - start, True)
+                start = span.start
+            end = span.stop
+        if end > start:
+            yield _KeptPiece(old + start, new + start, end - start, True)
+
+    def _equal_spans(self, old: int, new: int, span: range, step: int) -> Iterator[range]:
+        """Yield in order some spans of equal bytes, which count from `old` and `new`, comparing `step` at once."""
+        for start in span[::step]:
+            end = min(start + step, span.stop)
+            if old == new and self._unedited.issuperset(_blocks_of(old + start, old + end)):
+                yield range(start, end)
+                continue
+            left, right = self._earlier[old + start : old + end], self._changed[new + start : new + end]
+            if left == right:
+                yield range(start, end)
+            elif step > _SMALL_BLOCK:
+                yield from self._equal_spans(old, new, range(start, end), _SMALL_BLOCK)
+            else:
+                difference = int.from_bytes(left, "little") ^ int.from_bytes(right, "little")
+                zeros = _ZEROS.finditer(difference.to_bytes(end - start, "little"))
+                if len(runs := list(itertools.islice(zeros, _MOST_RUNS + 1))) <= _MOST_RUNS:
+                    yield from (range(start + run.start(), start + run.end()) for run in runs)
 
 
-def _equal_spans(earlier: Contents, changed: Contents, old: int, new: int, span: range, step: int) -> Iterator[range]:
-    """Yield in order some spans of equal bytes, which count from `old` and `new`. `step` bytes are compared at once."""
-    for start in span[::step]:
-        end = min(start + step, span.stop)
-        left, right = earlier[old + start : old + end], changed[new + start : new + end]
-        if left == right:
-            yield range(start, end)
-        elif step > _SMALL_BLOCK:
-            yield from _equal_spans(earlier, changed, old, new, range(start, end), _SMALL_BLOCK)
-        else:
-            difference = int.from_bytes(left, "little") ^ int.from_bytes(right, "little")
-            runs = list(itertools.islice(_ZEROS.finditer(difference.to_bytes(end - start, "little")), _MOST_RUNS + 1))
-            if len(runs) <= _MOST_RUNS:
-                yield from (range(start + run.start(), start + run.end()) for run in runs)
+def _blocks_of(start: int, end: int) -> range:
+    """Return the numbers of the blocks that hold the bytes between two offsets."""
+    return range(start // _BLOCK, -(-end // _BLOCK))

@@ -1,6 +1,8 @@
 """Fixes are linked into files of every kind, and the results are run."""
 
 import re
+import sys
+from pathlib import Path
 
 import pytest
 from support.extension import MODES, load, strip
@@ -274,8 +276,8 @@ def test_the_constructors_of_a_fix_stop_when_it_is_reverted_before_a_later_one(t
     assert path.read_bytes() == original
 
 
-def test_a_large_file_is_copied_ahead_and_a_refusal_leaves_nothing(tmp_path):
-    ballast = written(tmp_path, "const char ballast[3 << 20] = {1};", "ballast.c")
+def test_a_large_file_is_copied_and_scanned_ahead_and_a_refusal_leaves_nothing(tmp_path):
+    ballast = written(tmp_path, '__asm__(".text; .fill 3 << 20, 1, 0xcc");', "ballast.c")
     path, _ = target(tmp_path, "x86_64", "pie", ballast)
     (results := tmp_path / "results").mkdir()
     fix = written(tmp_path, "int nowhere(void); int __wrap_work(const char *text) { return nowhere(); }")
@@ -283,7 +285,8 @@ def test_a_large_file_is_copied_ahead_and_a_refusal_leaves_nothing(tmp_path):
         markpatch.patch(path, fixes=[fix], output=results / "fixed")
     assert not list(results.iterdir())
     fix = written(tmp_path, 'int puts(const char *); int __wrap_work(const char *text) { return !puts("fixed"); }')
-    markpatch.patch(path, fixes=[fix], output=results / "fixed")
+    result = capture(Path(sys.executable).with_name("markpatch"), "patch", path, "--with", fix, "-o", results / "fixed")
+    assert (result.returncode, "patched in 1 place" in result.stderr) == (0, True)
     assert [output_of(each) for each in results.iterdir()] == ["fixed\n"]
     markpatch.revert("fix", results / "fixed", in_place=True)
     assert (results / "fixed").read_bytes() == path.read_bytes()

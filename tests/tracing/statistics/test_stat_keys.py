@@ -31,7 +31,12 @@ def test_equal_values_share_a_row_whatever_their_types(tmp_path):
             for value in own:
                 recording.hit(entry, *[value] * bool(format))
     assert {repr(key): count for (key,), count in counts(recording.path, "arg0")} == {
-        "'nan'": 3, "1.0": 2, "-0.0": 3, repr(2.0**63): 2, "None": 2, "'cut'": 2,
+        "'nan'": 3,
+        "1.0": 2,
+        "-0.0": 3,
+        repr(2.0**63): 2,
+        "None": 2,
+        "'cut'": 2,
         **dict.fromkeys(["2.5", repr(2.0**64), "-1", str(2**64 - 1), "''"], 1),
     }
 
