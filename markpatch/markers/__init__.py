@@ -1,4 +1,12 @@
-"""Finds the markers in an image. There is a reader for each of our table, USDT notes, symbols and static keys."""
+"""Finds the markers, flags and USDT probes in an image. Each is a `Marker`, and each format has a reader:
+
+table.py         the table of markpatch.h, which table_bounds.py finds and whose records are in records.py
+usdt.py          the notes of sys/sdt.h
+convention.py    the symbols of the 2006 convention, with slots.py and saved_slots.py
+static_keys.py   a kernel module's jump table
+
+selection.py and flag_selection.py choose among them by the patterns of a command.
+"""
 
 import os
 import re

@@ -8,7 +8,7 @@ from markpatch.cli.common.environment import given_environment
 from markpatch.cli.common.options import add_children, add_despite_seccomp, command_of, only_one
 from markpatch.tracing.buffers.shared_file import DEFAULT_THREADS
 
-QUERY_USAGE = "[-e PATTERN[=FORMAT]]... [-f FUNCTION]... [-a] [--show VALUE]... [--where EXPR] [--stack]"
+QUERY_USAGE = "[-e PATTERN[=FORMAT]]... [-f FUNCTION]... [-a] [--show VALUE]... [--where EXPR] [--stack]\n      "
 
 _SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60}
 _SECONDS_IN |= {"h": 60 * 60, "d": 24 * 60 * 60}
