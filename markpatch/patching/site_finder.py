@@ -1,13 +1,11 @@
-"""Lists the patch sites that are safe for an instruction: which neighbours can be displaced together with it."""
+"""The rules that make a patch site safe: which neighbours can be displaced together with an instruction."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from markpatch.analysis.listing import CodeListing, Role
 from markpatch.analysis.program import Function
 from markpatch.arch.code import DECODERS, ENCODERS
-from markpatch.arch.decoder import LOOKAHEAD
 from markpatch.arch.encoder import CannotEncodeError
 from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.classes import NamedTuple
@@ -15,9 +13,8 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.model import IsaName
 from markpatch.patching.claims import Claims, OutlinedSite, PatchSite
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
-from markpatch.patching.padding import dead_padding
 from markpatch.patching.relocations import moved_code
-from markpatch.patching.runs import MOST_NEIGHBOURS, in_exclusive_sequence, is_plain_run, runs_around
+from markpatch.patching.runs import MOST_NEIGHBOURS, in_exclusive_sequence, is_plain_run
 from markpatch.patching.write_order import PAGE
 
 
@@ -119,9 +116,10 @@ class SiteFinder:
         return sites
 
     def evident_site(self, address: int) -> PatchSite | None:
-        """Return the first site of `candidates` if it is so ordinary that few rules bear on it, or else None.
+        """Return the best site for an instruction if it is so ordinary that few rules bear on it, or else None.
 
-        Nearly every site is. This is quicker than `candidates`, as it makes no object of a run that it passes over.
+        Nearly every site is. It is the first that `tactics.plain_sites.candidates` gives, but this is quicker, as it
+        makes no object of a run that it passes over.
         """
         function, code, index = self.locate(address)
         if self._ordinary is None or self._ordinary.listing is not code:
@@ -172,46 +170,6 @@ class SiteFinder:
         self.has_met_changes = True
         return False
 
-    def candidates(self, address: int) -> Iterator[PatchSite | str]:
-        """Yield, best first, each site that holds an instruction, or else the reason why that site will not do.
-
-        Raises CannotPatchError if the instruction itself must stay where it is.
-        """
-        function, code, index = self.locate_movable(address)
-        encoder = ENCODERS[function.isa]
-        targets, doubt = _NO_TARGETS, None
-        if DECODERS[function.isa].nearby:  # without that, a jump fits in any instruction, so no neighbour moves
-            try:
-                targets = self.code_map.branch_targets_of(function)
-            except CannotPatchError as why:
-                doubt = str(why)
-        for jump_size in filter(None, (encoder.jump_size, encoder.short_jump_size)):
-            for run in runs_around(code, index, jump_size):
-                if doubt and (len(run) > 1 or jump_size != encoder.jump_size):
-                    yield doubt
-                    continue
-                try:
-                    yield self.site(function, code, run, targets, jump_size)
-                except CannotPatchError as why:
-                    yield str(why)
-
-    def site(
-        self, function: Function, code: Sequence[Instruction], run: range, targets: frozenset[int], jump_size: int
-    ) -> PatchSite:
-        """Return the site whose jump displaces `code[run.start : run.stop]`, or raise CannotPatchError.
-
-        `targets` are the function's branch targets. If the jump is a short one, this also finds its relay.
-        """
-        site, long_size = self.checked_site(code, run, targets, jump_size), ENCODERS[function.isa].jump_size
-        if jump_size >= long_size:
-            return site
-        if self.running and any(instruction.address in self.claims.redirected for instruction in site.instructions):
-            raise CannotPatchError("it holds a redirected jump, which may have to be written before its relay can be")
-        if (relay := self.unused_relay_place(site, targets)) is not None:
-            return PatchSite(site.instructions, relay)
-        donor = self._donor(function, site)
-        return PatchSite(site.instructions, self.claims.slots_in(donor.instructions, long_size)[0], donor)
-
     def checked_site(
         self,
         code: Sequence[Instruction],
@@ -223,8 +181,9 @@ class SiteFinder:
         emulates_call: bool = False,
         relay: int | None = None,
     ) -> PatchSite:
-        """Return a site as `site` does, but do not look for a relay.
+        """Return the site whose jump displaces `code[run.start : run.stop]`, or raise CannotPatchError.
 
+        `targets` are the function's branch targets. A short jump still needs a relay (tactics/relays.py).
         With `redirecting`, jumps may lead into the site: the caller is going to point them at the trampoline.
         """
         displaced = tuple(code[run.start : run.stop])
@@ -354,106 +313,3 @@ class SiteFinder:
             encoder.check_movable_call(displaced, self._elf.needs_landing_pads)
         elif not instruction.traits & Trait.PADDING:
             moved_code(self._elf, instruction, instruction.address)
-
-    def unused_relay_place(self, site: PatchSite, targets: frozenset[int]) -> int | None:
-        """Find a place for a relay within a short jump's reach: in the rest of another site, or in padding."""
-        slot = self.relay_slot_near(site)
-        return self._relay_in_padding(site, targets) if slot is None else slot
-
-    def relay_slot_near(self, site: PatchSite) -> int | None:
-        """Find a place for a site's relay in the rest of another site."""
-        start, reach = site.start, DECODERS[site.isa].nearby
-        for at in sorted(self.claims.relay_slots.intersection(range(start - reach, start + reach))):
-            if self._elf.keeps_distance(start, at) and _is_near(site.isa, start, at):
-                return at
-        return None
-
-    def _relay_in_padding(self, site: PatchSite, targets: frozenset[int]) -> int | None:
-        """Find a place for a site's relay in padding that never runs."""
-        isa, jump_size = site.isa, ENCODERS[site.isa].jump_size
-        for padding in self.usable_padding(site, targets):
-            for at in range(padding.start, padding.stop - jump_size + 1):
-                span = range(at, at + jump_size)
-                is_free = self.claims.overwritten.isdisjoint(span) and not self._is_reserved(isa, span)
-                is_apart = span.stop <= site.start or at >= site.end
-                # A relay starts the padding or follows another, so that the rest still decodes as whole instructions.
-                is_packed = at == padding.start or at - 1 in self.claims.overwritten
-                if is_free and is_apart and is_packed and _is_near(isa, site.start, at):
-                    with contextlib.suppress(CannotPatchError):
-                        self.check_intact(span.start, span.stop)
-                        return at
-        return None
-
-    def usable_padding(self, site: PatchSite, targets: frozenset[int]) -> Iterator[range]:
-        """Yield the runs of padding near a site that never run. `targets` are those of the site's function."""
-        isa, reach = site.isa, DECODERS[site.isa].nearby
-        for begin, end in dead_padding(self._program, isa, site.start - reach, site.start + reach):
-            if self._elf.keeps_distance(site.start, begin) and not self._follows_replaced(isa, begin):
-                # What follows a branch target is live, even if it looks like padding.
-                yield range(begin, next((at for at in range(begin, end) if at in targets or self._is_in_use(at)), end))
-
-    def _is_reserved(self, isa: IsaName, span: range) -> bool:
-        """Return whether the jump of a later site is likely to need any of some bytes."""
-        return not self.reserved.isdisjoint(range(span.start - ENCODERS[isa].jump_size + 1, span.stop))
-
-    def _follows_replaced(self, isa: IsaName, address: int) -> bool:
-        """Return whether a replaced instruction ends here. What replaces a jump or a return may run on into padding."""
-        needs = self.needs
-        starts = (at for at in range(address - LOOKAHEAD, address) if at in needs and needs[at].is_replaced)
-        replaced = (self._program.instruction(isa, at) for at in starts)
-        return any(instruction and instruction.end == address for instruction in replaced)
-
-    def _is_in_use(self, address: int) -> bool:
-        """Return whether a marker, a payload, the linker or the kernel refers to a byte that looks like padding."""
-        is_named = address in self.fixed or address in self.needs or address in self.new_branch_targets
-        return is_named or self._pins.reason(address, address + 1) is not None
-
-    def _donor(self, function: Function, site: PatchSite) -> PatchSite:
-        """Find nearby instructions that are as long as their own jump and a relay, in this function or a neighbour."""
-        isa, start, end = function.isa, site.start, site.end
-        jump_size, reach = ENCODERS[isa].jump_size, DECODERS[isa].nearby
-        neighbours = self._program.functions_between(start - reach, start + reach, isa)
-        for owner in dict.fromkeys([function, *neighbours]):
-            for code, run in self._long_runs_near(owner, start):
-                span = range(code[run[0]].address, code[run[-1]].end)
-                is_apart = span.stop <= start or span.start >= end
-                if not is_apart or self._is_reserved(isa, span) or not self._elf.keeps_distance(start, span.start):
-                    continue
-                if _is_near(isa, start, self.claims.slots_in(code[run.start : run.stop], jump_size)[0]):
-                    with contextlib.suppress(CannotPatchError):
-                        return self.site(owner, code, run, self.code_map.branch_targets_of(owner), 2 * jump_size)
-        raise CannotPatchError("there is no padding nearby to jump through")
-
-    def _long_runs_near(self, function: Function, address: int) -> Iterator[tuple[CodeListing, range]]:
-        """Yield a function's runs that can hold a jump and a relay, each as a listing and positions in it."""
-        jump_size, reach = ENCODERS[function.isa].jump_size, DECODERS[function.isa].nearby
-        for span in function.ranges:
-            code = self._program.listing(function.isa, *span)
-            for index in code.positions_in(range(address - reach - jump_size, address + reach + jump_size + 1)):
-                if run := self._run_with_slot(code, index):
-                    yield code, run
-
-    def _run_with_slot(self, code: Sequence[Instruction], first: int) -> range | None:
-        """Return the shortest run from an instruction on that has a place for a relay behind its own jump.
-
-        It has no call, and nothing that a payload needs or that another site has displaced.
-        """
-        jump_size = ENCODERS[code[first].isa].jump_size
-        for stop in range(first + 1, min(first + 2 * MOST_NEIGHBOURS, len(code)) + 1):
-            last = code[stop - 1]
-            if last.address in self.needs or last.transfer is Transfer.CALL or self.claims.displaced_at(last.address):
-                return None
-            is_block_whole = last.block is None or last.block[1] == last.end
-            is_long = last.end - code[first].address >= 2 * jump_size
-            if is_long and is_block_whole and self.claims.slots_in(code[first:stop], jump_size):
-                return range(first, stop)
-        return None
-
-
-def _is_near(isa: IsaName, source: int, target: int) -> bool:
-    """Return whether a short jump reaches from one address to another."""
-    try:
-        ENCODERS[isa].short_jump(source, target)
-    except CannotEncodeError:
-        return False
-    return True

@@ -9,6 +9,7 @@ from markpatch.native import code_index
 from markpatch.patching.claims import PatchSite
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.site_finder import SiteFinder
+from markpatch.patching.tactics.plain_sites import candidates
 from markpatch.probes.boundaries import BoundaryFinder
 from markpatch.probes.locations import Locator
 
@@ -36,7 +37,7 @@ def compare(path, step):
         sites = []
         for address in [outline.entry, *outline.exits]:
             if not finder.claims.displaced_at(address):
-                sites.append(next(site for site in finder.candidates(address) if isinstance(site, PatchSite)))
+                sites.append(next(site for site in candidates(finder, address) if isinstance(site, PatchSite)))
                 finder.claims.add(sites[-1])
         assert [run.instructions(outline.isa) for run in outline.runs] == [site.instructions for site in sites]
         assert [run.moves_freely for run in outline.runs] == [

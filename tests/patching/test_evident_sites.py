@@ -7,6 +7,7 @@ from markpatch.elf.opening import open_linked
 from markpatch.patching.claims import PatchSite
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.site_finder import RunningCode, SiteFinder
+from markpatch.patching.tactics.plain_sites import candidates
 
 PROGRAM = "int main(void) { return 0; }"
 FUNCTION_COUNT = 60
@@ -14,7 +15,7 @@ FUNCTION_COUNT = 60
 
 def first_candidate(finder, address):
     try:
-        return next((site for site in finder.candidates(address) if isinstance(site, PatchSite)), None)
+        return next((site for site in candidates(finder, address) if isinstance(site, PatchSite)), None)
     except CannotPatchError:
         return None
 

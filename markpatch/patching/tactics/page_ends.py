@@ -11,6 +11,7 @@ from markpatch.patching.instructions import CannotPatchError
 from markpatch.patching.runs import runs_around
 from markpatch.patching.site_finder import SiteFinder
 from markpatch.patching.tactics.donors import donor_runs_over
+from markpatch.patching.tactics.relays import RelayFinder
 from markpatch.patching.tactics.search import SiteSearch
 from markpatch.patching.write_order import PAGE, check_write_order
 
@@ -40,7 +41,7 @@ def jump_by_next_byte(finder: SiteFinder, address: int) -> None:
 
 def _is_free_padding(finder: SiteFinder, site: PatchSite, targets: frozenset[int], place: range) -> bool:
     """Return whether some bytes near a site are padding that never runs, and that nothing else uses."""
-    runs = finder.usable_padding(site, targets)
+    runs = RelayFinder(finder).usable_padding(site, targets)
     if finder.claims.overwritten.isdisjoint(place) and any(place.start in run and place[-1] in run for run in runs):
         finder.check_intact(place.start, place.stop)
         return True

@@ -19,6 +19,7 @@ from markpatch.patching.site_finder import SiteFinder
 from markpatch.patching.tactics.donors import Run, donor_runs
 from markpatch.patching.tactics.merging import check_keeps_relays, remove_sites_in, with_whole_sites
 from markpatch.patching.tactics.redirection import can_retarget, jumps_into
+from markpatch.patching.tactics.relays import RelayFinder
 from markpatch.patching.tactics.section_end import with_gap_after
 from markpatch.patching.write_order import check_write_order
 
@@ -111,12 +112,12 @@ class SiteSearch:
 
     def _relay_for(self, function: Function, site: PatchSite, depth: int) -> int:
         """Return the place for the relay of a site that is not claimed yet. If there is none, claim a donor."""
-        finder = self._finder
-        relay = finder.unused_relay_place(site, self._code_map.branch_targets_of(function))
+        relays = RelayFinder(self._finder)
+        relay = relays.unused_place(site, self._code_map.branch_targets_of(function))
         if relay is not None:
             return relay
-        runs = list(donor_runs(finder, function, site))
-        return self.claim_donor(function, site, runs, lambda: finder.relay_slot_near(site), depth)
+        runs = list(donor_runs(self._finder, function, site))
+        return self.claim_donor(function, site, runs, lambda: relays.slot_near(site), depth)
 
     def claim_donor(
         self, function: Function, site: PatchSite, runs: list[Run], find_relay: Callable[[], int | None], depth: int

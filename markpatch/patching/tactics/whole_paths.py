@@ -47,7 +47,7 @@ def whole_path(finder: SiteFinder, address: int) -> None:
             break
         if not instruction.falls_through and instruction.end - address >= jump_size:
             targets = finder.code_map.branch_targets_of(function)
-            finder.claims.add(finder.site(function, code, range(first, last + 1), targets, jump_size))
+            finder.claims.add(finder.checked_site(code, range(first, last + 1), targets, jump_size))
             return
     raise CannotPatchError("it does not run straight to a return")
 
