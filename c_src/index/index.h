@@ -99,7 +99,7 @@ struct outline_terms {
     uint64_t entry_depth;    /* the distance from the stack pointer up to the caller's, as a function begins */
 };
 
-enum point_kind { POINT_ENTRY, POINT_RETURN, POINT_TAIL_JUMP, POINT_COLD_PART };
+enum point_kind { POINT_ENTRY, POINT_RETURN, POINT_TAIL_JUMP, POINT_COLD_PART, POINT_CHOSEN };
 enum { LONGEST_RUN = 28 };
 
 /* An item of an outline. If it has a run, the listing of that follows it: a struct listing_head and its rows. */
@@ -108,7 +108,7 @@ struct outline_point {
     uint64_t target;  /* of a tail jump */
     uint64_t run_start;
     uint8_t kind;
-    uint8_t run_size;         /* 0 for a cold part, and for an instruction in the run of an earlier point */
+    uint8_t run_size;         /* 0 if it needs none, or lies in the run of an earlier point */
     uint8_t listing_size;     /* in bytes */
     uint8_t run_moves_freely; /* whether no instruction of the run depends on its own address */
     uint8_t code[LONGEST_RUN];
@@ -202,9 +202,13 @@ INDEX_PUBLIC int64_t index_targets(struct index *index, unsigned isa, uint64_t e
 INDEX_PUBLIC int64_t index_outline(struct index *index, unsigned isa, const struct outline_terms *terms,
                                    const struct address_range *parts, size_t count);
 
-/* Outline some functions that have one part each. The answer is their outlines, and `ends` gets where each ends. */
+/* Outline some functions that have one part each. The answer is their outlines, and `ends` gets where each ends.
+ *
+ * If any instructions are `chosen`, the entries and the exits get no runs, and those instructions follow as points that
+ * do. They must be in order, and so must the functions, which must not overlap. */
 INDEX_PUBLIC int64_t index_outline_each(struct index *index, unsigned isa, const struct outline_terms *terms,
-                                        const struct address_range *functions, size_t count, uint64_t *ends);
+                                        const struct address_range *functions, size_t count,
+                                        const uint64_t *chosen, size_t chosen_count, uint64_t *ends);
 
 /* Give the end of everything that may be a direct branch to a target, which `index_targets` must have given and not
  * pinned. An end may be given twice. */

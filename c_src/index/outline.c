@@ -8,6 +8,8 @@
  *   - Each exit is in its main part, and is a return or an unconditional jump with no frame on the stack.
  *   - The entry and each exit lie in a run of instructions that can be relocated, and that nothing branches between.
  *
+ * A caller may choose other instructions, such as the nops of USDT probes. Then those must lie in such runs instead.
+ *
  * Any other function gets no outline. Python then works from its listing, which takes ten times as long.
  */
 #include "targets.h"
@@ -16,10 +18,17 @@ enum { MOST_PARTS = 4, LONGEST_THUNK = 32 };
 enum { MOST_BEFORE = 5 }; /* the instructions of a run that come before its point */
 enum { BRANCHES = ROLE_RETURN | ROLE_JUMP_INSIDE | ROLE_JUMP_OUT | ROLE_CALL };
 
+/* The addresses of the instructions that get runs in place of the entry and the exits, in order. */
+struct chosen {
+    const uint64_t *addresses; /* NULL if none have been chosen, in any function */
+    size_t count;
+};
+
 struct outline {
     struct index *index;
     unsigned isa;
     const struct outline_terms *terms;
+    struct chosen chosen;
     struct address_range parts[MOST_PARTS], main;
     struct function function;
     struct frame frame; /* of the main part */
@@ -227,7 +236,7 @@ static bool give_point(struct outline *outline, size_t position, enum point_kind
     uint64_t start = outline->main.start, jump_size = outline->terms->jump_size;
     struct outline_point point = {.address = start + rows[position].offset, .kind = kind};
     point.target = kind == POINT_TAIL_JUMP ? rows[position].value : 0;
-    if (point.address < outline->runs_end) {
+    if (point.address < outline->runs_end || (outline->chosen.addresses && kind != POINT_CHOSEN)) {
         give_bytes(outline->index, &point, sizeof point);
         return true;
     }
@@ -246,6 +255,21 @@ static bool give_point(struct outline *outline, size_t position, enum point_kind
         }
     }
     return false;
+}
+
+/* Give the chosen points. Returns false unless each is an instruction of the main part, and has a run. */
+static bool give_chosen(struct outline *outline)
+{
+    const struct row *rows = outline->index->main_rows.items;
+    size_t position = 0;
+    for (size_t at = 0; at < outline->chosen.count; at++) {
+        uint64_t offset = outline->chosen.addresses[at] - outline->main.start;
+        while (position < outline->own_count && rows[position].offset != offset)
+            position++;
+        if (position == outline->own_count || !give_point(outline, position, POINT_CHOSEN))
+            return false;
+    }
+    return true;
 }
 
 /* Give the whole answer, or return false. The function has `given_count` parts so far. */
@@ -277,15 +301,15 @@ static bool give_outline(struct outline *outline, size_t given_count)
     for (size_t at = first; is_whole && at < outline->own_count; at++)
         if (is_exit(outline, &rows->items[at]))
             is_whole = give_point(outline, at, rows->items[at].roles & ROLE_RETURN ? POINT_RETURN : POINT_TAIL_JUMP);
-    return is_whole;
+    return is_whole && give_chosen(outline);
 }
 
 /* Add a function's outline to the answer, or nothing if it has none. */
 static void add_outline(struct index *index, unsigned isa, const struct outline_terms *terms,
-                        const struct address_range *parts, size_t count)
+                        const struct address_range *parts, size_t count, struct chosen chosen)
 {
     size_t start = index->output_used;
-    struct outline outline = {.index = index, .isa = isa, .terms = terms, .main = parts[0]};
+    struct outline outline = {.index = index, .isa = isa, .terms = terms, .chosen = chosen, .main = parts[0]};
     memcpy(outline.parts, parts, count * sizeof *parts);
     outline.function = (struct function){.entry = parts[0].start, .parts = outline.parts, .part_count = count};
     if (!give_outline(&outline, count))
@@ -296,16 +320,20 @@ int64_t index_outline(struct index *index, unsigned isa, const struct outline_te
                       const struct address_range *parts, size_t count)
 {
     if (!index->has_failed && decoder_of(index, isa) && count && count <= MOST_PARTS)
-        add_outline(index, isa, terms, parts, count);
+        add_outline(index, isa, terms, parts, count, (struct chosen){0});
     return finish_answer(index);
 }
 
 int64_t index_outline_each(struct index *index, unsigned isa, const struct outline_terms *terms,
-                           const struct address_range *functions, size_t count, uint64_t *ends)
+                           const struct address_range *functions, size_t count, const uint64_t *chosen,
+                           size_t chosen_count, uint64_t *ends)
 {
-    for (size_t at = 0; at < count; at++) {
+    for (size_t at = 0, next = 0; at < count; at++) {
+        struct chosen own = {.addresses = chosen_count ? chosen + next : NULL};
+        for (; next < chosen_count && chosen[next] < functions[at].end; next++)
+            own.count++;
         if (!index->has_failed && decoder_of(index, isa))
-            add_outline(index, isa, terms, &functions[at], 1);
+            add_outline(index, isa, terms, &functions[at], 1, own);
         ends[at] = index->output_used;
     }
     return finish_answer(index);

@@ -130,6 +130,29 @@ def _meaning_of(roles: int, flags: int, has_field: bool) -> _RowMeaning:
     return _RowMeaning(transfer, condition, traits, falls_through, moves_freely, is_plain, has_target, has_operand)
 
 
+def _usual_instruction(isa: IsaName, start: int, code: bytes, row: tuple[int, ...]) -> Instruction:
+    """Return the instruction of a row that is not UNUSUAL. `code` are the bytes from `start` on."""
+    value, offset, size, roles, flags, field = row
+    made = object.__new__(IndexedInstruction)
+    (
+        made.transfer,
+        made.condition,
+        made.traits,
+        made.falls_through,
+        made.moves_freely,
+        made.is_plain,
+        has_target,
+        has_operand,
+    ) = _meaning_of(roles, flags, field != 0)
+    made.isa, made.code, made.displacement_offset = isa, code[offset : offset + size], field
+    made.address = address = start + offset
+    made.end = address + size
+    made.target = value if has_target else None
+    made.operand_address = value if has_operand else None
+    made.block = made._lifted = None
+    return made
+
+
 @functools.cache
 def _selector(roles: int) -> bytes:
     """Return a table for `bytes.translate` that gives 1 for a row with any of some roles, and else 0."""
@@ -186,7 +209,7 @@ class CodeListing(Sequence[Instruction]):
         """Return the instruction of a row, which may be one of the `padding`."""
         if position in self._made:
             return self._made[position]
-        value, offset, size, roles, flags, field = _ROW.unpack_from(self._rows, _HEAD_SIZE + position * _ROW_SIZE)
+        _, offset, _, roles, flags, _ = row = _ROW.unpack_from(self._rows, _HEAD_SIZE + position * _ROW_SIZE)
         if roles & Role.UNUSUAL:
             if flags & layout.ROW_CONTINUES:  # Lifting the first instruction of a group lifts them all.
                 self._lift_group_of(position)
@@ -194,23 +217,7 @@ class CodeListing(Sequence[Instruction]):
             assert lifted, "the index and the lifter disagree"
             self._made[position] = lifted
             return lifted
-        made = self._made[position] = object.__new__(IndexedInstruction)
-        (
-            made.transfer,
-            made.condition,
-            made.traits,
-            made.falls_through,
-            made.moves_freely,
-            made.is_plain,
-            has_target,
-            has_operand,
-        ) = _meaning_of(roles, flags, field != 0)
-        made.isa, made.code, made.displacement_offset = self.isa, self.code[offset : offset + size], field
-        made.address = address = self.start + offset
-        made.end = address + size
-        made.target = value if has_target else None
-        made.operand_address = value if has_operand else None
-        made.block = made._lifted = None
+        made = self._made[position] = _usual_instruction(self.isa, self.start, self.code, row)
         return made
 
     @property
@@ -309,6 +316,22 @@ class CodeListing(Sequence[Instruction]):
             if not rest and position < self._count and self._roles[position] & DIRECT_JUMPS:
                 jumps.append(self.at(position))
         return jumps
+
+
+def instruction_in(isa: IsaName, start: int, code: bytes, rows: bytes, position: int) -> Instruction:
+    """Return one instruction of the index's answer for some code that has no UNUSUAL row, without making a listing."""
+    return _usual_instruction(isa, start, code, _ROW.unpack_from(rows, _HEAD_SIZE + position * _ROW_SIZE))
+
+
+def row_count(rows: bytes) -> int:
+    """Return how many instructions the index's answer has."""
+    count: int = _HEAD.unpack_from(rows)[1]
+    return count
+
+
+def jump_targets(rows: bytes) -> list[int]:
+    """Return where the direct jumps in the index's answer lead."""
+    return [row[0] for row in _ROW.iter_unpack(rows[_HEAD_SIZE:]) if row[3] & DIRECT_JUMPS]
 
 
 def without_values(rows: bytes) -> bytes:

@@ -6,55 +6,60 @@ functions are ordinary. For the others, `exits.py` finds the exits, and the plan
 
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from markpatch.analysis.exits import MARKER_THUNKS
-from markpatch.analysis.listing import CodeListing, without_values
 from markpatch.analysis.module_scan import scanned_index
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
-from markpatch.arch.neutral import Instruction
-from markpatch.classes import NamedTuple, dataclass
+from markpatch.classes import dataclass
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.symbols import FunctionSymbol
 from markpatch.errors import BadFileError
-from markpatch.layouts.index import LONGEST_RUN, POINT_COLD_PART, POINT_ENTRY, POINT_RETURN, OutlineTermsStruct
+from markpatch.layouts.index import (
+    LONGEST_RUN,
+    POINT_COLD_PART,
+    POINT_ENTRY,
+    POINT_RETURN,
+    POINT_TAIL_JUMP,
+    OutlineTermsStruct,
+)
 from markpatch.model import IsaName
 
 _POINT = struct.Struct(f"<QQQBBB?{LONGEST_RUN}s")  # struct outline_point
+_POINT_WITHOUT_RUN = struct.Struct("<QQ8xBxB")  # its address, target, kind and listing_size
 _POINT_SIZE = _POINT.size
+_AT_ONCE = 1000  # functions
 _WORTH_A_THREAD = 200  # functions
 
 
+# Neighbouring instructions that can all be relocated, and that nothing branches between: their start, their bytes,
+# their listing, and whether they move freely. If they do, the listing is the same wherever they are.
+PlainRun = tuple[int, bytes, bytes, bool]
+
+
 @dataclass(slots=True)
-class PlainRun:
-    """Neighbouring instructions that can all be relocated, and that nothing branches between."""
+class Outline:
+    """What patching an ordinary function has to know of its code."""
 
-    start: int
-    code: bytes
-    rows: bytes  # their listing. If they move freely, it is the same wherever they are.
-    moves_freely: bool
-    function_name: str | None
-
-    @property
-    def shape(self) -> bytes:
-        """What is the same for all runs whose instructions have the same sizes and roles, wherever they lead."""
-        return self.rows if self.moves_freely else without_values(self.rows)
-
-    def instructions(self, isa: IsaName) -> tuple[Instruction, ...]:
-        """Return the instructions as objects."""
-        return tuple(CodeListing(isa, self.start, self.code, self.rows, _no_unusual_rows))
-
-
-class Outline(NamedTuple):
-    """What tracing an ordinary function has to know of its code."""
-
-    isa: IsaName
+    function: Function
     entry: int  # the first instruction after any landing pad
     exits: dict[int, int | None]  # by address, the target of each tail jump, or None for a return
-    runs: list[PlainRun]  # in order. Each is as long as a jump, and together they hold the entry and the exits.
+    answer: bytes  # the code index's
+
+    def runs(self) -> Iterator[PlainRun]:
+        """Yield the runs in order. Each is as long as a jump, and together they hold the entry and the exits.
+
+        In an outline from `Outlines.around`, they hold the chosen instructions instead.
+        """
+        answer, at = self.answer, 0
+        while at < len(answer):
+            _, _, start, _, size, rows_size, moves_freely, code = _POINT.unpack_from(answer, at)
+            at += _POINT_SIZE + rows_size
+            if size:
+                yield start, code[:size], answer[at - rows_size : at], moves_freely
 
 
 class Outlines:
@@ -64,15 +69,45 @@ class Outlines:
         self._analysis, self._elf = analysis, analysis.elf
         self._found: dict[int, Outline | None] = {}  # by the start of the function
         self._expected: Iterator[tuple[tuple[int, int], bytes]] | None = None  # ranges, and answers from a thread
+        self._latest_taken = -1  # the start of the last of those ranges that has been read
         self._terms = functools.cache(self._terms_for)
 
     def of(self, function: Function) -> Outline | None:
         """Return a function's outline, or None if it is not ordinary."""
-        if self._expected:
-            self._take_expected(self._expected)
-        if function.entry not in self._found:
-            self._found[function.entry] = None if function.entry in self._left_by_flags else self._make(function)
-        return self._found[function.entry]
+        entry = function.entry
+        if entry not in self._found:
+            self._take_expected(entry)
+        if entry not in self._found:
+            self._found[entry] = self._make(function) if self._may_be_ordinary(function) else None
+        return self._found[entry]
+
+    def around(self, addresses: Iterable[int]) -> dict[int, Outline]:
+        """Return, by address, outlines whose runs hold some chosen instructions. Those without one are left out."""
+        program, found = self._analysis.program, {}
+        isa = self._elf.isa_at(self._elf.header.entry)
+        if (terms := self._terms(isa)) is None:
+            return {}
+        chosen: dict[Function, list[int]] = {}
+        for address in sorted(addresses):
+            function = program.function_containing(address)
+            if function and function.isa == isa and len(function.ranges) == 1 and self._may_be_ordinary(function):
+                chosen.setdefault(function, []).append(address)
+        functions: list[Function] = []
+        for function in chosen:
+            if not functions or function.entry >= functions[-1].ranges[0][1]:  # Symbols may overlap.
+                functions.append(function)
+        for first in range(0, len(functions), _AT_ONCE):
+            batch = functions[first : first + _AT_ONCE]
+            points = [address for function in batch for address in chosen[function]]
+            answers = scanned_index(self._analysis).outlines_around(isa, terms, [it.ranges[0] for it in batch], points)
+            for function, answer in zip(batch, answers, strict=True):
+                if outline := self._read(function, answer):
+                    found.update(dict.fromkeys(chosen[function], outline))
+        return found
+
+    def _may_be_ordinary(self, function: Function) -> bool:
+        """Return whether nothing that the code index is unaware of keeps a function from having an outline."""
+        return function.entry not in self._left_by_flags
 
     @functools.cached_property
     def _left_by_flags(self) -> set[int]:
@@ -90,21 +125,34 @@ class Outlines:
             ranges = sorted({(symbol.start, symbol.end) for symbol in symbols})
             try:
                 self._expected = scanned_index(self._analysis).outline_in_background(isa, terms, ranges)
+                self._latest_taken = -1
             except BadFileError:  # Whoever asks for an outline is to meet the error.
                 self._analysis.program.release_index()
+
+    def would_wait(self, start: int) -> bool:
+        """Return whether work on a function would have to wait until the thread of `expect` has done all the others.
+
+        That is so if it needs the code index, as one without an outline does.
+        """
+        self._take_expected(start)
+        return self._expected is not None and self._found.get(start) is None
 
     def forget(self) -> None:
         """Drop the outlines that have been cached, to free memory."""
         self._found.clear()
         self._expected = None
 
-    def _take_expected(self, expected: Iterator[tuple[tuple[int, int], bytes]]) -> None:
-        """Read the thread's answers as they come. Any other use of the index would wait for the last of them."""
-        self._expected = None
-        for span, answer in expected:
-            function = self._analysis.program.function_containing(span[0])
-            if function and function.ranges == (span,) and function.entry == span[0]:
-                self._found[function.entry] = self._read(function, answer)
+    def _take_expected(self, last_start: int) -> None:
+        """Read the thread's answers as they come, as far as the function that starts at an address."""
+        while self._expected and self._latest_taken < last_start:
+            if (taken := next(self._expected, None)) is None:
+                self._expected = None
+                return
+            span, answer = taken
+            self._latest_taken = start = span[0]
+            function = self._analysis.program.function_containing(start)
+            if function and function.ranges == (span,) and function.entry == start:
+                self._found[start] = self._read(function, answer) if self._may_be_ordinary(function) else None
 
     def _terms_for(self, isa: IsaName) -> bytes | None:
         """Return the struct outline_terms for the file, or None if none of its functions is ordinary."""
@@ -127,32 +175,26 @@ class Outlines:
 
     def _read(self, function: Function, answer: bytes) -> Outline | None:
         """Return the outline that the code index's answer gives for a function, if it gives one."""
-        isa = function.isa
-        entry, exits, runs, at = 0, dict[int, int | None](), [], 0
+        if not answer:
+            return None
+        entry, exits, at = 0, dict[int, int | None](), 0
         while at < len(answer):
-            address, target, start, kind, size, rows_size, moves_freely, code = _POINT.unpack_from(answer, at)
+            address, target, kind, rows_size = _POINT_WITHOUT_RUN.unpack_from(answer, at)
             at += _POINT_SIZE + rows_size
-            if size:
-                runs.append(PlainRun(start, code[:size], answer[at - rows_size : at], moves_freely, function.name))
             if kind == POINT_ENTRY:
                 entry = address
             elif kind == POINT_RETURN:
                 exits[address] = None
-            elif kind == POINT_COLD_PART:
-                if self._elf.symbols.function_at(address):  # It is another function, after all.
+            elif kind == POINT_TAIL_JUMP:
+                if self._is_thunk(function.isa, target):
                     return None
-            elif self._is_thunk(isa, target):
-                return None
-            else:
                 exits[address] = target
-        return Outline(isa, entry, exits, runs) if runs else None
+            elif kind == POINT_COLD_PART and self._elf.symbols.function_at(address):  # It is another function.
+                return None
+        return Outline(function, entry, exits, answer)
 
     def _is_thunk(self, isa: IsaName, address: int) -> bool:
         """Return whether a jump to an address is no tail call of what is there, by the name of that."""
         symbol = self._elf.symbols.function_at(address)
         name = symbol and symbol.name
         return bool(name and (name.startswith(MARKER_THUNKS) or ISAS[isa].thunk_register(name)))
-
-
-def _no_unusual_rows(_isa: IsaName, _address: int) -> None:
-    """Stand in for the lifter of a run's listing, which has no row that needs one."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from markpatch.analysis.branch_targets import BranchTargetFinder, BranchTargets, joined_targets
 from markpatch.analysis.exits import Body, UnknownExitsError, body_of
 from markpatch.analysis.listing import JUMPS, CodeListing, Role
-from markpatch.analysis.outlines import Outline, Outlines
+from markpatch.analysis.outlines import Outlines
 from markpatch.analysis.program import Function, Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.reachable import reachable
@@ -232,7 +232,6 @@ class PatchedOutlines(Outlines):
         super().__init__(analysis)
         self._patched = program
 
-    def _make(self, function: Function) -> Outline | None:
-        if self._patched.view.is_in_patch(function.entry) or self._patched.is_changed(function):
-            return None
-        return super()._make(function)
+    def _may_be_ordinary(self, function: Function) -> bool:
+        is_patched = self._patched.view.is_in_patch(function.entry) or self._patched.is_changed(function)
+        return not is_patched and super()._may_be_ordinary(function)

@@ -57,7 +57,7 @@ _PARAMETERS: dict[str, tuple[type, ...]] = {  # of the functions that give an an
     "index_describe": (c_char_p, *_ARRAY, *_ARRAY),
     "index_targets": (c_uint, c_uint64, *_ARRAY),
     "index_outline": (c_uint, c_char_p, *_ARRAY),
-    "index_outline_each": (c_uint, c_char_p, *_ARRAY, c_void_p),
+    "index_outline_each": (c_uint, c_char_p, *_ARRAY, *_ARRAY, c_void_p),
     "index_branches_to": (c_uint, c_uint64),
     "index_guesses": (c_uint, c_uint64, c_uint64),
     "index_raw_targets": (c_uint, c_uint64, c_uint64),
@@ -192,7 +192,7 @@ class CodeIndex:
     ) -> dict[tuple[int, int], bytes]:
         """In the background: return the answer for each of some functions, as far as the output buffer has space."""
         ends = array.array("Q", bytes(_WORD * len(functions)))
-        arguments = self._numbers[isa], terms, *_records(functions), ends.buffer_info()[0]
+        arguments = self._numbers[isa], terms, *_records(functions), None, 0, ends.buffer_info()[0]
         if self._library.index_outline_each(self._pointer, *arguments) == INDEX_NO_MEMORY:
             return {}
         output, places = self._output, zip(functions, [0, *ends], ends, strict=False)
@@ -297,6 +297,21 @@ class CodeIndex:
         ranges = b"".join([_RANGE.pack(start, end & _WORD_MASK) for start, end in parts])
         size = self._answer_size(self._library.index_outline, self._numbers[isa], terms, ranges, len(parts))
         return self._output[:size].tobytes()
+
+    def outlines_around(
+        self, isa: IsaName, terms: bytes, functions: Sequence[tuple[int, int]], chosen: Iterable[int]
+    ) -> list[bytes]:
+        """Do as `outline` for some functions of one range each, with runs around some chosen instructions instead.
+
+        Both must be in order of address, and the functions must not overlap.
+        """
+        ends, size = array.array("Q", bytes(_WORD * len(functions))), _OUTLINE_SIZE * len(functions)
+        if size > len(self._output):
+            self._set_output(size)
+        arguments = self._numbers[isa], terms, *_records(functions), *_array(chosen), ends.buffer_info()[0]
+        size = self._answer_size(self._library.index_outline_each, *arguments)
+        answers = self._output[:size].tobytes()
+        return [answers[start:end] for start, end in itertools.pairwise([0, *ends])]
 
     def branches_to(self, isa: IsaName, target: int) -> list[int]:
         """Return the end of each possible direct branch to an address in a function whose `targets` were asked for."""

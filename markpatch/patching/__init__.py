@@ -28,6 +28,7 @@ The words that these modules share:
     fix          the C or C++ of a named patch, or an object file made from that
     wrapper      a fix's `__wrap_F`; a thunk before it keeps what F's callers rely on
     patch site   the neighbouring instructions that one jump overwrites; they are said to be displaced
+    plain site   one that comes straight from the code index, and that no other depends on (plain_trampolines.py)
     trampoline   the added code that runs a patch site's payloads and displaced instructions, and jumps back
     relay        a long jump near a patch site that has space only for a short one
     donor        instructions that are displaced only to make space for a relay

@@ -1,16 +1,17 @@
 """Patch sites, and the record of which bytes of a program the sites of one plan have taken."""
 
-import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from markpatch.analysis.outlines import PlainRun
+from markpatch.analysis.listing import instruction_in, row_count, without_values
 from markpatch.arch import ISAS
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Transfer
+from markpatch.classes import dataclass
 from markpatch.model import IsaName
 from markpatch.patching.address_set import AddressSet
+from markpatch.patching.insertions import PlacedPayload
 from markpatch.patching.instructions import CannotPatchError
 
 
@@ -28,7 +29,6 @@ class PatchSite:
     emulates_call = False  # it ends in a call, and the trampoline sets the return address and jumps to the callee
     calls_trampoline = False  # it ends in a call, and becomes a call of its trampoline to keep the return address
     falls_into: int | None = None  # it is too small for any jump, and runs on into the site at this address
-    run: PlainRun | None = None  # for a site that comes from an outline
 
     def __init__(
         self,
@@ -48,18 +48,33 @@ class PatchSite:
         return PatchSite(self.instructions, relay, None, self.emulates_call, self.falls_into)
 
 
-class OutlinedSite(PatchSite):
-    """The site for a run of a function's outline. Its instructions become objects only if they are asked for."""
+@dataclass(slots=True)
+class PlainSite:
+    """A run of an outline that is a patch site, with the payloads that run in it. No other site depends on it.
 
-    run: PlainRun
+    Nearly all the sites of a large plan are plain. Their instructions do not become objects.
+    """
 
-    def __init__(self, isa: IsaName, run: PlainRun) -> None:
-        self.isa, self.start, self.end, self.run = isa, run.start, run.start + len(run.code), run
+    isa: IsaName
+    start: int
+    code: bytes
+    rows: bytes  # their listing, as the code index gives it
+    moves_freely: bool
+    function_name: str | None
+    payloads: Sequence[PlacedPayload]  # in the order in which they run
 
-    @functools.cached_property
-    def instructions(self) -> tuple[Instruction, ...]:  # type: ignore[override]
-        """The displaced instructions."""
-        return self.run.instructions(self.isa)
+    @property
+    def shape(self) -> bytes:
+        """What is the same for all sites whose instructions have the same sizes and roles, wherever they lead."""
+        return self.rows if self.moves_freely else without_values(self.rows)
+
+    def instruction(self, position: int) -> Instruction:
+        """Return one of the displaced instructions."""
+        return instruction_in(self.isa, self.start, self.code, self.rows, position)
+
+    def instructions(self) -> tuple[Instruction, ...]:
+        """Return all the displaced instructions."""
+        return tuple(map(self.instruction, range(row_count(self.rows))))
 
 
 def starts_without_relays(displaced: Sequence[Instruction]) -> set[int]:
@@ -94,10 +109,17 @@ class _Attempt:
 
 
 class Claims:
-    """What the patch sites that have been chosen so far do to the code."""
+    """What the patch sites that have been chosen so far do to the code.
+
+    A plain site turns into a `PatchSite` as soon as anything asks for it by its address, or puts a relay in it. So the
+    tactics need not know of plain sites.
+    """
 
     def __init__(self) -> None:
         self.by_start: dict[int, PatchSite] = {}
+        self.plain: dict[int, PlainSite] = {}  # the other sites, by their starts
+        self.on_unfolding: Callable[[PlainSite], None] | None = None  # is told of each that has become a PatchSite
+        self._plain_slots: dict[tuple[IsaName, bytes], list[int]] = {}  # by shape, the offsets of the places for relays
         self.overwritten = AddressSet()  # the bytes of the sites and of their relays
         self.relays: set[int] = set()
         self.relay_slots: set[int] = set()  # unused parts of sites, each large enough for a relay
@@ -108,15 +130,33 @@ class Claims:
 
     @property
     def sites(self) -> Collection[PatchSite]:
-        """All the sites, donors included."""
+        """All the sites but the plain ones, donors included."""
         return self.by_start.values()
+
+    def site_starting_at(self, start: int) -> PatchSite | None:
+        """Return the site that starts at an address."""
+        if (plain := self.plain.get(start)) is None:
+            return self.by_start.get(start)
+        site = PatchSite(plain.instructions())
+        if self.on_unfolding:
+            self.by_start[start] = site
+            self.on_unfolding(self.plain.pop(start))
+        return site
+
+    def close(self) -> None:
+        """End the planning. The sites that are plain now stay so, whoever asks for them."""
+        self.on_unfolding = None
+
+    def is_inside_site(self, address: int) -> bool:
+        """Return whether a byte belongs to a relay, or to a site that does not start with it."""
+        return address in self.overwritten and address not in self.by_start and address not in self.plain
 
     def site_over(self, address: int) -> PatchSite | None:
         """Return the site that a byte belongs to."""
         start = address
-        while start in self.overwritten and start not in self.by_start:
+        while self.is_inside_site(start):
             start -= 1
-        site = self.by_start.get(start)
+        site = self.site_starting_at(start)
         return site if site and address < site.end else None
 
     def displaced_at(self, address: int) -> Instruction | None:
@@ -139,10 +179,16 @@ class Claims:
         self._take(site)
         self._on_failure(self._give_back, site)
 
-    def add_for_good(self, sites: Iterable[OutlinedSite]) -> None:
-        """Take the bytes of some sites that have no relay. This must not be in an `all_or_nothing` block."""
-        for site in sites:
-            self._take(site)
+    def add_plain(self, site: PlainSite) -> None:
+        """Take the bytes of a plain site, for good. This must not be in an `all_or_nothing` block."""
+        encoder, start, size = ENCODERS[site.isa], site.start, len(site.code)
+        self.plain[start] = site
+        self.overwritten.update(range(start, start + size))
+        if encoder.short_jump_size and size >= 2 * encoder.jump_size:
+            if (offsets := self._plain_slots.get(form := (site.isa, site.shape))) is None:
+                slots = self.slots_in(site.instructions(), encoder.jump_size)
+                offsets = self._plain_slots[form] = [slot - start for slot in slots]
+            self.relay_slots.update([start + offset for offset in offsets])
 
     def remove(self, site: PatchSite) -> None:
         """Give up a site in favour of a larger one, which must keep the relays that lie in it."""
@@ -153,6 +199,8 @@ class Claims:
         """Have a direct jump lead to the copy of its target."""
         assert isinstance(jump.target, int)
         if jump.address not in self.redirected:
+            self.site_over(jump.address)  # The sites that hold it and its target are no longer plain.
+            self.site_over(jump.target)
             self.redirected[jump.address] = jump
             self._on_failure(self.redirected.pop, jump.address)
             self.jumps_to.setdefault(jump.target, []).append(jump)
@@ -168,6 +216,7 @@ class Claims:
         self.overwritten.update(range(start, end))
         if site.relay is not None:
             relay_end = site.relay + encoder.jump_size
+            self.site_over(site.relay)  # The site that holds it is no longer plain.
             self.relays.add(site.relay)
             self.relay_slots.difference_update(range(site.relay - encoder.jump_size + 1, relay_end))
             self.overwritten.update(range(site.relay, relay_end))

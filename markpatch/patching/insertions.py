@@ -3,9 +3,11 @@
 A new kind of patch is a new subclass of `Payload`. The planner and the trampolines need no change for it.
 """
 
+import abc
 import enum
 from collections.abc import Hashable
 
+from markpatch.analysis.outlines import Outline
 from markpatch.classes import NamedTuple, dataclass
 from markpatch.model import IsaName
 from markpatch.patching.relocations import Code
@@ -77,6 +79,14 @@ class Payload:
         return None
 
 
+class Turn(enum.IntEnum):
+    """When a group gets its sites. Each turn has only the bytes that the earlier ones have left."""
+
+    SINGLE_POINTS = 0
+    FUNCTIONS = 1
+    OPTIONAL_FUNCTIONS = 2
+
+
 class Group(NamedTuple):
     """Identifies insertions that are accepted or refused together, such as all the points of one probe."""
 
@@ -84,12 +94,45 @@ class Group(NamedTuple):
     is_function: bool = False  # they are one function's entry and exits, which compete for the same few bytes
     is_optional: bool = False  # a function that only gets the bytes which the other functions have left
 
+    @property
+    def turn(self) -> Turn:
+        """When it gets its sites."""
+        if not self.is_function:
+            return Turn.SINGLE_POINTS
+        return Turn.OPTIONAL_FUNCTIONS if self.is_optional else Turn.FUNCTIONS
+
 
 @dataclass(slots=True, eq=False)
 class Insertion:
-    """One payload at one patch point. Those at the same instruction and timing run in the order given."""
+    """One payload at one patch point. Those at the same instruction and timing run by rank, and then as given."""
 
     point: PatchPoint
     payload: Payload
     group: Group
     subject: str  # what the user is shown for the edits that it causes
+    rank: int = 0
+
+
+class PlacedPayload(Payload, abc.ABC):
+    """A payload that has a body and knows its own place. It needs no `Insertion` as long as its site is a plain one."""
+
+    address: int
+    rank: int  # It decides the order at one instruction, so it must agree with the timing.
+
+    @property
+    @abc.abstractmethod
+    def subject(self) -> str:
+        """What the user is shown for the edits that it causes."""
+
+    @abc.abstractmethod
+    def insertion(self) -> Insertion:
+        """Return all that the planner has to know in order to search for its site."""
+
+
+@dataclass(slots=True)
+class OutlinedPayloads:
+    """Some payloads that each run before an instruction in a run of one outline. They get those runs all or none."""
+
+    outline: Outline
+    payloads: list[PlacedPayload]
+    turn: Turn  # the earliest of their groups'. Those that come with the single points are at the nops of USDT probes.

@@ -7,15 +7,17 @@ reserved, and one plan can serve many processes. `trampolines.apply_plan` turns 
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
+from markpatch.analysis.listing import jump_targets
+from markpatch.analysis.outlines import Outline
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.classes import NamedTuple, dataclass, replace
 from markpatch.model import IsaName
 from markpatch.patching.anchors import Anchor, anchors_for, displaces_nop
-from markpatch.patching.claims import Claims
-from markpatch.patching.insertions import Group, Insertion, PatchPoint, Timing
+from markpatch.patching.claims import Claims, PlainSite
+from markpatch.patching.insertions import Group, Insertion, OutlinedPayloads, PatchPoint, Timing, Turn
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.relocations import Code
 from markpatch.patching.site_finder import Need, RunningCode, SiteFinder
@@ -24,6 +26,7 @@ from markpatch.progress import tracked
 
 _PROGRESS = "choosing patch sites"
 _FORGET_EVERY = 1000  # insertions after which a file's decoded code is dropped, so that memory stays small
+_BY_PLACE = operator.attrgetter("point.address", "rank")
 _NO_WAY_AROUND = "other code leads to both sides of it"
 
 
@@ -40,7 +43,7 @@ class Plan:
 
     code_map: CodeMap
     claims: Claims
-    anchors: dict[Insertion, PatchPoint]  # where each payload runs that is in a trampoline, in the order given
+    anchors: dict[Insertion, PatchPoint]  # where each payload runs that is in a trampoline of no plain site, in order
     in_place: dict[Insertion, Code]  # the payloads that simply overwrite their instruction
     refusals: dict[Group, Refusal]
     relied_on: list[range]  # the spans of running code that must be as in the file for the plan to hold
@@ -56,9 +59,12 @@ class Plan:
     def resume_points(self) -> frozenset[int]:
         """The addresses at which a thread may come back from the plan's trampolines."""
         points = {site.end for site in self.claims.sites}.union(self.claims.by_start)
+        points.update(self.claims.plain)
+        for plain in self.claims.plain.values():
+            points.add(plain.start + len(plain.code))
+            if not plain.moves_freely:
+                points.update(jump_targets(plain.rows))
         for site in self.claims.sites:
-            if site.run and site.run.moves_freely:  # so it has no branch
-                continue
             for instruction in site.instructions:
                 if isinstance(instruction.target, int) and instruction.address not in self.claims.redirected:
                     points.add(instruction.target)
@@ -67,16 +73,21 @@ class Plan:
 
 def plan_all(code_map: CodeMap, insertions: Sequence[Insertion], running: RunningCode | None = None) -> Plan:
     """Plan some insertions, for a caller that gives up on any refusal. A plan with refusals must not be applied."""
-    return _Planner(code_map, insertions, running).plan()
+    return _Planner(code_map, insertions, (), running).plan()
 
 
-def plan_what_fits(code_map: CodeMap, insertions: Sequence[Insertion], running: RunningCode | None = None) -> Plan:
-    """Plan some insertions, and leave out each group that cannot be placed as a whole."""
+def plan_what_fits(
+    code_map: CodeMap,
+    insertions: Sequence[Insertion],
+    running: RunningCode | None = None,
+    outlined: Sequence[OutlinedPayloads] = (),
+) -> Plan:
+    """Plan some insertions and some outlined payloads, and leave out each group that cannot be placed as a whole."""
     refusals: dict[Group, Refusal] = {}
     relied_on: list[range] = []
     has_met_changes = False
     while True:
-        plan = plan_all(code_map, insertions, running)
+        plan = _Planner(code_map, insertions, outlined, running).plan()
         refusals |= plan.refusals
         relied_on += plan.relied_on
         has_met_changes |= plan.has_met_changes
@@ -84,6 +95,12 @@ def plan_what_fits(code_map: CodeMap, insertions: Sequence[Insertion], running: 
         if all(group.is_function for group in plan.refusals):
             return replace(plan, refusals=refusals, relied_on=relied_on, has_met_changes=has_met_changes)
         insertions = [insertion for insertion in insertions if insertion.group not in refusals]
+        outlined = [_without_groups(each, refusals) for each in outlined]
+
+
+def _without_groups(outlined: OutlinedPayloads, groups: Container[Group]) -> OutlinedPayloads:
+    """Leave out the payloads of some groups."""
+    return replace(outlined, payloads=[each for each in outlined.payloads if each.insertion().group not in groups])
 
 
 @functools.cache
@@ -100,38 +117,89 @@ def _need_of(isa: IsaName | None, timing: Timing, reads_link: bool, leaves: bool
 
 
 class _Planner:
-    """One pass over the insertions: single points by address, and then function by function."""
+    """One pass over the insertions: single points by address, and then function by function.
 
-    def __init__(self, code_map: CodeMap, insertions: Sequence[Insertion], running: RunningCode | None) -> None:
-        self._code_map, self._insertions, self._is_running = code_map, insertions, running is not None
+    In each turn, outlined payloads come first. Those whose runs are not free become insertions like any other.
+    """
+
+    def __init__(
+        self,
+        code_map: CodeMap,
+        insertions: Sequence[Insertion],
+        outlined: Sequence[OutlinedPayloads],
+        running: RunningCode | None,
+    ) -> None:
+        self._code_map, self._is_running = code_map, running is not None
+        self._insertions = list(insertions)  # Those that are made for outlined payloads are added.
+        self._outlined = [[each for each in outlined if each.turn is turn] for turn in Turn]
+        self._waiting: list[list[Insertion]] = [[] for _ in Turn]
         self._finder = SiteFinder(code_map, running)
         self._claims = self._finder.claims
         self._anchors: dict[Insertion, PatchPoint] = {}
         self._refusals: dict[Group, Refusal] = {}
 
     def plan(self) -> Plan:
-        fitting: dict[Insertion, Code] = {}
-        singles: list[Insertion] = []
-        functions: dict[Group, list[Insertion]] = defaultdict(list)
-        for insertion in sorted(self._insertions, key=operator.attrgetter("point.address")):
+        finder, fitting = self._finder, dict[Insertion, Code]()
+        for insertion in sorted(self._insertions, key=_BY_PLACE):
             self._announce(insertion)
             if insertion.point.timing is Timing.INSTEAD and (code := insertion.payload.in_place()):
                 fitting[insertion] = code
-            elif insertion.group.is_function:
-                functions[insertion.group].append(insertion)
             else:
-                singles.append(insertion)
-        self._place_singles(singles)
-        self._place_functions([own for group, own in functions.items() if not group.is_optional])
-        self._place_functions([own for group, own in functions.items() if group.is_optional])
+                self._waiting[insertion.group.turn].append(insertion)
+        for at_nops in self._outlined[Turn.SINGLE_POINTS]:
+            finder.fixed.difference_update([payload.address for payload in at_nops.payloads])
+        self._claims.on_unfolding = self._adopt
+        for turn in Turn:
+            self._take_turn(turn)
         for insertion in list(fitting):
             if self._claims.displaced_at(insertion.point.address):  # so its payload goes along into the trampoline
                 self._anchors[insertion] = insertion.point
                 del fitting[insertion]
-        anchors = {insertion: anchor for insertion in self._insertions if (anchor := self._anchors.get(insertion))}
-        finder = self._finder
+        self._claims.close()
+        in_order = sorted(self._insertions, key=operator.attrgetter("rank"))
+        anchors = {insertion: anchor for insertion in in_order if (anchor := self._anchors.get(insertion))}
         surroundings = finder.relied_on, finder.has_met_changes, self._is_running, finder.has_shadow_stack
         return Plan(self._code_map, self._claims, anchors, fitting, self._refusals, *surroundings)
+
+    def _take_turn(self, turn: Turn) -> None:
+        """Place all the payloads whose turn it is."""
+        for outlined in tracked(self._outlined[turn], _PROGRESS):
+            self._place_outlined(outlined)
+        if not (insertions := sorted(self._waiting[turn], key=_BY_PLACE)):
+            return
+        for later in self._outlined[turn + 1 :]:
+            for outlined in later:
+                self._reserve_for(outlined.outline)
+        if turn is Turn.SINGLE_POINTS:
+            self._place_singles(insertions)
+            return
+        functions: dict[Group, list[Insertion]] = defaultdict(list)
+        for insertion in insertions:
+            functions[insertion.group].append(insertion)
+        self._place_functions(list(functions.values()))
+
+    def _place_outlined(self, outlined: OutlinedPayloads) -> None:
+        """Claim plain sites for some payloads, or else have them wait as insertions."""
+        if (sites := self._finder.plain_sites(outlined)) is not None:
+            for site in sites:
+                self._claims.add_plain(site)
+            return
+        for payload in outlined.payloads:
+            self._insertions.append(insertion := payload.insertion())
+            self._announce(insertion)
+            self._waiting[insertion.group.turn].append(insertion)
+
+    def _adopt(self, site: PlainSite) -> None:
+        """Make insertions for the payloads of a site that is no longer plain."""
+        for payload in site.payloads:
+            self._insertions.append(insertion := payload.insertion())
+            self._note_need(payload.address, insertion)
+            self._anchors[insertion] = insertion.point
+
+    def _reserve_for(self, outline: Outline) -> None:
+        """Keep relays out of the bytes that a function will want in a later turn, as `_announce` does."""
+        size = ENCODERS[outline.function.isa].jump_size
+        self._finder.reserved.update([outline.entry, *[address + 1 - size for address in outline.exits]])
 
     def _announce(self, insertion: Insertion) -> None:
         """Tell the finder of an insertion before any site is chosen, so that no other site gets in its way."""
@@ -199,21 +267,11 @@ class _Planner:
         """Place the insertions of some functions. The hard ones come last, and can so use what the rest leave."""
         hard = []
         for insertions in tracked(functions, _PROGRESS):
-            if not self._place_by_outline(insertions) and self._place_function(insertions, is_thorough=False):
+            if self._place_function(insertions, is_thorough=False):
                 hard.append(insertions)
         for insertions in hard:
             if refusal := self._place_function(insertions, is_thorough=True):
                 self._refuse(*refusal)
-
-    def _place_by_outline(self, insertions: list[Insertion]) -> bool:
-        """Place a function's insertions in the runs of its outline, and return whether that could be done."""
-        sites = self._finder.outlined_sites([insertion.point.address for insertion in insertions])
-        if sites is None:
-            return False
-        self._claims.add_for_good(sites)
-        for insertion in insertions:
-            self._anchors[insertion] = insertion.point
-        return True
 
     def _place_function(self, insertions: list[Insertion], is_thorough: bool) -> Refusal | None:
         """Place all of a function's insertions, or place none and return why.

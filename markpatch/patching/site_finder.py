@@ -1,6 +1,7 @@
 """The rules that make a patch site safe: which neighbours can be displaced together with an instruction."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 
 from markpatch.analysis.listing import CodeListing, Role
@@ -11,7 +12,8 @@ from markpatch.arch.neutral import Instruction, Trait, Transfer
 from markpatch.classes import NamedTuple
 from markpatch.elf.objects import ObjectFile
 from markpatch.model import IsaName
-from markpatch.patching.claims import Claims, OutlinedSite, PatchSite
+from markpatch.patching.claims import Claims, PatchSite, PlainSite
+from markpatch.patching.insertions import OutlinedPayloads
 from markpatch.patching.instructions import CannotPatchError, CodeMap, LocatedInstruction
 from markpatch.patching.relocations import moved_code
 from markpatch.patching.runs import MOST_NEIGHBOURS, in_exclusive_sequence, is_plain_run
@@ -49,6 +51,7 @@ class _OrdinaryCode(NamedTuple):
 
 
 _NO_NEED = Need()
+_RUNNING_ORDER = operator.attrgetter("address", "rank")
 _NO_TARGETS = frozenset[int]()
 
 
@@ -63,6 +66,7 @@ class SiteFinder:
         self.relied_on: list[range] = []  # the spans of running code that were checked for other tracers' changes
         self.has_met_changes = False  # whether any of those had some
         self._ordinary: _OrdinaryCode | None = None  # the latest, in which the next site most likely is too
+        self._shared_rows: dict[bytes, bytes] = {}  # Thousands of plain sites have the same listing.
         # The planner fills these in before it asks for the first site:
         self.needs: dict[int, Need] = {}  # by the address of each instruction that may get a payload
         self.fixed = set(code_map.marker_sites)  # instructions that must stay where they are
@@ -94,25 +98,28 @@ class SiteFinder:
             raise CannotPatchError("it is in an exclusive-access sequence, which added code could make fail for ever")
         return located
 
-    def outlined_sites(self, addresses: Sequence[int]) -> list[OutlinedSite] | None:
-        """Return the sites that are still to be claimed for the entry and the exits of a function, given in order.
+    def plain_sites(self, outlined: OutlinedPayloads) -> list[PlainSite] | None:
+        """Return the runs of an outline that hold some payloads, as sites, or None if any of those is not free.
 
-        They are the ones that `candidates` would give first. The result is None if the function has no outline with
-        just those points, or if any of its runs is not free. No instruction becomes an object here.
+        They are the sites that `evident_site` would give.
         """
-        function = self._program.function_containing(addresses[0]) if self._is_linked else None
-        outline = function and self.code_map.outlines.of(function)
-        if not outline or {outline.entry, *outline.exits} != set(addresses):
-            return None
-        sites, claims = [], self.claims
-        for run in outline.runs:
-            span = range(run.start, run.start + len(run.code))
-            if claims.overwritten.isdisjoint(span):
-                if not self._is_unconstrained(span):
+        function, payloads = outlined.outline.function, outlined.payloads
+        payloads.sort(key=_RUNNING_ORDER)
+        sites, first, count = [], 0, len(payloads)
+        for start, code, rows, moves_freely in outlined.outline.runs():
+            stop, end = first, start + len(code)
+            while stop < count and payloads[stop].address < end:
+                stop += 1
+            if stop > first:
+                span = range(start, end)
+                if not self.claims.overwritten.isdisjoint(span) or not self._is_unconstrained(span):
                     return None
-                sites.append(OutlinedSite(outline.isa, run))
-            elif (earlier := claims.by_start.get(run.start)) is None or earlier.run != run:
-                return None
+                rows = self._shared_rows.setdefault(rows, rows) if moves_freely else rows
+                sites.append(
+                    PlainSite(function.isa, start, code, rows, moves_freely, function.name, payloads[first:stop])
+                )
+            first = stop
+        assert first == count, "the runs hold every payload"
         return sites
 
     def evident_site(self, address: int) -> PatchSite | None:

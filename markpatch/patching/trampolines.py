@@ -15,7 +15,7 @@ from markpatch.patching.claims import PatchSite
 from markpatch.patching.code_buffer import CodeBuffer, relay_rules
 from markpatch.patching.diversions import Diversion, SiteDiverter, Trampoline, cut_at_pages
 from markpatch.patching.insertions import CodeContext, Payload, Timing
-from markpatch.patching.plain_trampolines import PlainSites
+from markpatch.patching.plain_trampolines import PlainTrampolines
 from markpatch.patching.planner import Plan
 from markpatch.patching.relocations import call_as_jump, moved_code
 from markpatch.patching.stack_marks import PatchedCode, add_mark_test, add_rules_under_marks
@@ -33,11 +33,12 @@ class AppliedPlan:
     """A plan whose trampolines have been added to a target's code space. `apply_plan` makes one."""
 
     def __init__(
-        self, plan: Plan, writer: "_TrampolineWriter", diversions: list[Diversion], resumes: Mapping[Payload, int]
+        self, plan: Plan, writer: "_TrampolineWriter", plain: PlainTrampolines, diversions: list[Diversion]
     ) -> None:
-        self._plan, self._writer = plan, writer
+        self._plan, self._writer, self._plain = plan, writer, plain
         self.diversions = diversions  # in an order that is safe in running code
-        self.resumes = resumes  # where the trampoline goes on after each payload's code
+        self.resumes = plain.resumes  # where the trampoline goes on after each payload's code
+        self.resumes |= writer.resumes
 
     @property
     def trampolines(self) -> Mapping[int, Trampoline]:
@@ -63,7 +64,7 @@ class AppliedPlan:
             isa = insertion.point.isa or elf.isa_at(address)
             steps.append(set_code(elf, insertion.subject, isa, address, code.data, code.relocations))
         steps += [set_code(elf, each.subject, each.isa, each.address, each.new) for each in self.diversions]
-        return steps + self._writer.added_code()
+        return [*steps, *self._writer.added_code(), *self._plain.added_code()]
 
 
 def apply_plan(
@@ -75,8 +76,7 @@ def apply_plan(
     has added already. No space is asked for if every payload fits in place. `leaves_room` is for trampolines that may
     be traced themselves. Raises CannotEncodeError.
     """
-    plain = PlainSites(plan, bodies or {})
-    writer = _TrampolineWriter(plan, find_space, bodies or {}, plain, leaves_room)
+    writer = _TrampolineWriter(plan, find_space, bodies or {}, leaves_room)
     sites = writer.sites()
     for site in tracked(sites, "writing trampolines"):
         writer.add(site)
@@ -86,24 +86,18 @@ def apply_plan(
     writer.add_rules_among_own_code(diversions)
     if plan.is_running:
         diversions = cut_at_pages(diversions)
-    if plain.starts:
-        diversions[:0] = plain.write(find_space(min(plain.starts)))
-    return AppliedPlan(plan, writer, diversions, plain.resumes | writer.resumes)
+    plain = PlainTrampolines(plan, find_space, bodies or {})
+    return AppliedPlan(plan, writer, plain, plain.diversions + diversions)
 
 
 class _TrampolineWriter:
     """Writes the trampolines of a plan's sites other than the plain ones, and remembers where everything in them is."""
 
     def __init__(
-        self,
-        plan: Plan,
-        find_space: CodeSpaceFinder,
-        bodies: Mapping[Payload, int],
-        plain: PlainSites,
-        leaves_room: bool,
+        self, plan: Plan, find_space: CodeSpaceFinder, bodies: Mapping[Payload, int], leaves_room: bool
     ) -> None:
         self._leaves_room, self._program = leaves_room, plan.code_map.program
-        self._elf, self._claims, self._plain = plan.code_map.elf, plan.claims, plain
+        self._elf, self._claims = plan.code_map.elf, plan.claims
         self._find_space, self._bodies, self._has_shadow_stack = find_space, bodies, plan.has_shadow_stack
         # The payloads with each timing, by the address of their instruction:
         payloads: dict[Timing, dict[int, list[Payload]]] = {timing: defaultdict(list) for timing in Timing}
@@ -111,8 +105,7 @@ class _TrampolineWriter:
         self._instead, self._if_taken = payloads[Timing.INSTEAD], payloads[Timing.IF_TAKEN]
         self._after = payloads[Timing.AFTER]
         self._subjects: dict[int, str] = {}  # that of the first payload at each instruction that has any
-        for insertion in plain.other_insertions:
-            anchor = plan.anchors[insertion]
+        for insertion, anchor in plan.anchors.items():
             payloads[anchor.timing][anchor.address].append(insertion.payload)
             self._subjects.setdefault(anchor.address, insertion.subject)
         self._redirected_to = {jump.target for jump in plan.claims.redirected.values()}
@@ -137,7 +130,7 @@ class _TrampolineWriter:
 
     def sites(self) -> list[PatchSite]:
         """Return the plan's sites, in the order and the form in which they are to be written."""
-        sites = sites_in_write_order(self._claims, without=self._plain.starts)
+        sites = sites_in_write_order(self._claims)
         return list(map(self._without_replaced, sites)) if self._instead else sites
 
     def _without_replaced(self, site: PatchSite) -> PatchSite:

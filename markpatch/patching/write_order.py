@@ -4,7 +4,7 @@ A site is written after the site that holds its relay, after the site that it fa
 between its instructions has been redirected. The writes are undone in the opposite order.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 from markpatch.patching.claims import Claims, PatchSite
 from markpatch.patching.instructions import CannotPatchError
@@ -12,12 +12,12 @@ from markpatch.patching.instructions import CannotPatchError
 PAGE = 4096  # the kernel may finish a write to a process up to the end of a page, and no further
 
 
-def sites_in_write_order(claims: Claims, without: Container[int] = ()) -> list[PatchSite]:
-    """Return the sites, each after those that it depends on. Only in a file can some depend on each other.
+def sites_in_write_order(claims: Claims) -> list[PatchSite]:
+    """Return the sites but the plain ones, each after those that it depends on.
 
-    `without` has the starts of sites to leave out, on which none depends.
+    Only in a file can some depend on each other.
     """
-    sites = [site for start, site in claims.by_start.items() if start not in without]
+    sites = list(claims.sites)
     if not claims.relays and not claims.redirected:  # A site that falls into another was claimed after that.
         return sites
     ordered: list[PatchSite] = []

@@ -42,6 +42,7 @@ class Boundaries:
     function: Function
     entries: list[BoundaryPoint]
     exits: list[BoundaryPoint]
+    outline: Outline | None = None  # if the points are just its entry and its exits
 
 
 class BoundaryFinder:
@@ -115,7 +116,7 @@ class BoundaryFinder:
         entry = outline.entry
         if entry in self._usdt_nops or entry in self._analysis.switches or _ends_a_page(entry):
             return False
-        return not self._has_prologue_end(range(entry + 1, entry + ENCODERS[outline.isa].jump_size))
+        return not self._has_prologue_end(range(entry + 1, entry + ENCODERS[outline.function.isa].jump_size))
 
     def _exit_point(self, function: Function, body: Body, exit: Instruction) -> BoundaryPoint:
         """Return the point at a return or a tail jump."""
@@ -223,7 +224,7 @@ def _from_outline(function: Function, outline: Outline) -> Boundaries:
     for address, target in outline.exits.items():
         boundary = _PLAIN_RETURN if target is None else FunctionBoundary(jumps_from=function.entry, jumps_to=target)
         exits.append(BoundaryPoint(address, boundary, 0))
-    return Boundaries(function, [BoundaryPoint(outline.entry, _PLAIN_ENTRY, 0)], exits)
+    return Boundaries(function, [BoundaryPoint(outline.entry, _PLAIN_ENTRY, 0)], exits, outline)
 
 
 def _is_easier(call: Instruction, first: Instruction) -> bool:

@@ -35,6 +35,7 @@ _ENTRY_KINDS = ProbeKind.FUNCTION_ENTRY, ProbeKind.TAIL_TARGET_ENTRY
 _SIGNAL_RETURNS = regex(r"__restore(_rt)?|__default_\w+_restorer")
 
 _Reported = list[tuple[BoundaryPoint, Report]]
+_Functions = list[tuple[FunctionSymbol, Boundaries]]
 
 
 class FunctionProbes:
@@ -46,7 +47,8 @@ class FunctionProbes:
         self._elf, self._program = analysis.elf, analysis.program
         self._names, self._finder, self._convention = names, finder, Convention(locator)
         self._go_code = GoCode(self._program) if is_go(self._elf) else None
-        self._boundaries: dict[int, Boundaries] = {}  # by pointer
+        self._boundaries: dict[int, Boundaries] = {}  # by pointer; those from an outline are quick to find again
+        self._latest: tuple[str | int | None, _Functions] | None = None  # A return is asked for just after its entry.
         self._file_values = functools.cache(self._new_file_values)
 
     def probe(self, key: ProbeKey) -> Probe:
@@ -56,20 +58,28 @@ class FunctionProbes:
         points: list[ProbePoint] = []
         notices: list[str] = []
         gaps: list[ValueGap] = []
-        seen: list[int] = []
-        request = key.request
-        for symbol in self._symbols_at(key.place):
-            found = self._boundaries_of(symbol)
-            if symbol.start in seen:
-                continue
-            seen.append(symbol.start)
+        request, functions = key.request, self._functions_at(key.place)
+        outline = functions[0][1].outline if len(functions) == 1 else None
+        for symbol, found in functions:
             if request and (request.values or request.has_all_parameters or self._has_debug_information):
                 reported = self._by_name(key, symbol, found, notices, gaps)
+                if key.kind in _ENTRY_KINDS and [point for point, _ in reported] != found.entries:
+                    outline = None
             else:
                 reported = self._by_convention(key, symbol, found)
             for point, report in reported:
                 points.append(_probe_point(found.function.isa, point, report))
-        return Probe(key.kind, key.name, tuple(points), tuple(notices), tuple(dict.fromkeys(gaps)) if gaps else ())
+        distinct_gaps = tuple(dict.fromkeys(gaps)) if gaps else ()
+        return Probe(key.kind, key.name, tuple(points), tuple(notices), distinct_gaps, False, outline)
+
+    def _functions_at(self, place: str | int | None) -> _Functions:
+        """Return each function of a name, or the one at an address. Raises UnpatchableError."""
+        if self._latest is None or self._latest[0] != place:
+            by_start: dict[int, tuple[FunctionSymbol, Boundaries]] = {}
+            for symbol in self._symbols_at(place):
+                by_start.setdefault(symbol.start, (symbol, self._boundaries_of(symbol)))
+            self._latest = place, list(by_start.values())
+        return self._latest[1]
 
     def forget(self) -> None:
         """Drop the boundaries that have been cached, to free memory."""
@@ -159,7 +169,9 @@ class FunctionProbes:
             raise UnpatchableError("it returns from signal handlers, and unwinders recognise it by its bytes")
         pointer = symbol.start | symbol.mode_bit
         if (found := self._boundaries.get(pointer)) is None:
-            found = self._boundaries[pointer] = self._finder.of(self._traceable_function(symbol))
+            found = self._finder.of(self._traceable_function(symbol))
+            if found.outline is None:
+                self._boundaries[pointer] = found
         return found
 
     def _traceable_function(self, symbol: FunctionSymbol) -> Function:

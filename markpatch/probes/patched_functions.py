@@ -64,7 +64,8 @@ class _PatchedBoundaries(BoundaryFinder):
             return self._of_wrapped(function, route)
         found = super().of(function)
         entries = [self._in_trampoline_if_better(function, entry) for entry in found.entries]
-        return Boundaries(function, entries, list(map(self._past_wrapped_import, found.exits)))
+        outline = found.outline if entries == found.entries else None
+        return Boundaries(function, entries, list(map(self._past_wrapped_import, found.exits)), outline)
 
     def _in_trampoline_if_better(self, function: Function, entry: BoundaryPoint) -> BoundaryPoint:
         """Move an entry into the trampoline of a patch site that is too short for a jump, or that is fallen into.

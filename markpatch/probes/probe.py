@@ -1,12 +1,16 @@
 """The record that describes a probe, whichever source it comes from."""
 
 import enum
+from typing import TYPE_CHECKING
 
 from markpatch.arch.code import STUBS
 from markpatch.classes import NamedTuple
 from markpatch.layouts import probe as layout
 from markpatch.model import IsaName
 from markpatch.probes.fields import Field, Location
+
+if TYPE_CHECKING:
+    from markpatch.analysis.outlines import Outline
 
 
 class UnpatchableError(Exception):
@@ -104,6 +108,7 @@ class Probe(NamedTuple):
     notices: tuple[str, ...] = ()  # for each field that was asked for and cannot be read, the reason
     gaps: tuple[ValueGap, ...] = ()  # the same for a function
     is_essential: bool = False  # it is a tail target without which a wrapped function would have no results or times
+    outline: "Outline | None" = None  # of its function, if its points are just the entry or the exits of that
 
     @property
     def semaphores(self) -> list[int]:

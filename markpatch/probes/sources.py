@@ -1,6 +1,6 @@
 """Gathers the sources of the probes that have to be patched into a file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from markpatch.analysis.outlines import Outlines
 from markpatch.analysis.program_analysis import ProgramAnalysis
@@ -32,8 +32,22 @@ class ProbeSources:
         self.usdt_nops = nop_addresses(markers)
         self._analysis, self._markers = analysis, markers
         self._locator = Locator(analysis)
-        finder = self.boundary_finder(analysis, outlines or Outlines(analysis), self._locator, self.usdt_nops)
-        self._functions = FunctionProbes(analysis, names or FunctionNames(analysis.elf), self._locator, finder)
+        self._names, self._outlines = names or FunctionNames(analysis.elf), outlines or Outlines(analysis)
+        finder = self.boundary_finder(analysis, self._outlines, self._locator, self.usdt_nops)
+        self._functions = FunctionProbes(analysis, self._names, self._locator, finder)
+
+    def in_order_of_readiness(self, keys: Iterable[ProbeKey]) -> Iterator[ProbeKey]:
+        """Yield some keys. While a thread outlines functions, those that would have to wait for its end come last."""
+        later, place, would_wait = [], None, False
+        for key in keys:
+            if key.place != place and key.kind.is_function and isinstance(key.place, str):
+                place, symbols = key.place, self._names.named(key.place)
+                would_wait = len(symbols) != 1 or self._outlines.would_wait(symbols[0].start)
+            if would_wait:
+                later.append(key)
+            else:
+                yield key
+        yield from later
 
     def declared(self, declaration: Declaration) -> Probe:
         """Return a USDT probe, or a hook that is declared like one."""

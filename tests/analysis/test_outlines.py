@@ -4,9 +4,10 @@ import pytest
 from support.tools import build_text, need
 
 from markpatch.analysis.outlines import Outlines
+from markpatch.classes import replace
 from markpatch.elf.opening import open_linked
 from markpatch.native import code_index
-from markpatch.patching.claims import PatchSite
+from markpatch.patching.claims import PatchSite, PlainSite
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.site_finder import SiteFinder
 from markpatch.patching.tactics.plain_sites import candidates
@@ -21,6 +22,20 @@ class NoOutlines(Outlines):
         return None
 
 
+def check_runs(finder, outline, addresses):
+    """Check that the runs of an outline are the sites that the full rules choose for some addresses."""
+    sites = []
+    for address in addresses:
+        if not finder.claims.displaced_at(address):
+            sites.append(next(site for site in candidates(finder, address) if isinstance(site, PatchSite)))
+            finder.claims.add(sites[-1])
+    plain = [PlainSite(outline.function.isa, *run, None, ()) for run in outline.runs()]
+    assert [site.instructions() for site in plain] == [site.instructions for site in sites]
+    assert [site.moves_freely for site in plain] == [
+        all(instruction.moves_freely for instruction in site.instructions) for site in sites
+    ]
+
+
 def compare(path, step):
     """Compare both ways for one function in `step`. Returns how many were looked at, and how many had an outline."""
     elf, _ = open_linked(str(path))
@@ -33,16 +48,8 @@ def compare(path, step):
         if (outline := quick.outlines.of(function)) is None:
             continue
         outlined += 1
-        assert by_outline.of(function) == by_listing.of(function), function.name
-        sites = []
-        for address in [outline.entry, *outline.exits]:
-            if not finder.claims.displaced_at(address):
-                sites.append(next(site for site in candidates(finder, address) if isinstance(site, PatchSite)))
-                finder.claims.add(sites[-1])
-        assert [run.instructions(outline.isa) for run in outline.runs] == [site.instructions for site in sites]
-        assert [run.moves_freely for run in outline.runs] == [
-            all(instruction.moves_freely for instruction in site.instructions) for site in sites
-        ]
+        assert replace(by_outline.of(function), outline=None) == by_listing.of(function), function.name
+        check_runs(finder, outline, [outline.entry, *outline.exits])
     return len(functions) // step, outlined
 
 
@@ -51,6 +58,24 @@ def test_the_outlines_of_the_c_library_agree_with_its_listings(isa, least_share,
     program = build_text(tmp_path, "int main(void) { return 0; }", "-static", "-Wl,--eh-frame-hdr", isa=isa)
     count, outlined = compare(program, step=2)
     assert outlined > least_share * count
+
+
+@pytest.mark.parametrize("isa", ["x86_64", "i386", "aarch64"])
+def test_the_runs_around_chosen_instructions_are_their_first_candidates(isa, tmp_path):
+    program = build_text(tmp_path, "int main(void) { return 0; }", "-static", "-Wl,--eh-frame-hdr", isa=isa)
+    elf, _ = open_linked(str(program))
+    quick, slow = CodeMap(elf, []), CodeMap(elf, [])
+    chosen = {}
+    for count, symbol in enumerate(list(elf.symbols.functions())[::2]):
+        listing = slow.program.listing(elf.isa_at(symbol.start), symbol.start, symbol.end)
+        chosen[symbol.start] = [instruction.address for instruction in listing[count % 7 :: 1 + count % 5][:3]]
+    in_the_middle = [addresses[0] + 1 for addresses in chosen.values() if addresses and isa == "aarch64"][:1]
+    found = quick.outlines.around({*in_the_middle, *(address for own in chosen.values() for address in own)})
+    assert found.keys().isdisjoint(in_the_middle)
+    finder, outlined = SiteFinder(slow, None), [own for own in chosen.values() if own and own[0] in found]
+    for addresses in outlined:
+        check_runs(finder, found[addresses[0]], addresses)
+    assert len(outlined) > 20
 
 
 def test_the_outlines_of_a_stripped_server_agree_with_its_listings():

@@ -8,7 +8,6 @@ from support.tools import build_text
 from markpatch.arch.code import lift
 from markpatch.arch.x86.decoder import relative_operand
 from markpatch.elf.opening import open_linked
-from markpatch.patching import plain_trampolines
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.payloads.probes import plan_probes
 from markpatch.patching.site_finder import FRESHLY_LOADED
@@ -67,7 +66,7 @@ def meaning(space, diversion):
 
 
 @pytest.mark.parametrize("isa", ["x86_64", "i386", "aarch64"])
-def test_plain_trampolines_agree_with_the_general_ones(isa, tmp_path, monkeypatch):
+def test_plain_trampolines_agree_with_the_general_ones(isa, tmp_path):
     program = build_text(tmp_path, "int main(void) { return 0; }", "-static", "-Wl,--eh-frame-hdr", isa=isa)
     elf, _ = open_linked(str(program))
     code_map, probes = CodeMap(elf, []), {}
@@ -79,7 +78,7 @@ def test_plain_trampolines_agree_with_the_general_ones(isa, tmp_path, monkeypatc
                 probes |= {key: sources.function(key) for key in target_keys(symbol.start)}
     planned = plan_probes(code_map, probes, FRESHLY_LOADED)
     bodies = {jump: BODIES + 16 * index for index, jump in enumerate(planned.jumps)}
-    plain = plain_trampolines.PlainSites(planned.plan, bodies).starts
+    plain = set(planned.plan.claims.plain)
 
     def written():
         space = Space()
@@ -88,6 +87,14 @@ def test_plain_trampolines_agree_with_the_general_ones(isa, tmp_path, monkeypatc
         return found, applied.resumes.keys()
 
     in_bulk = written()
-    monkeypatch.setattr(plain_trampolines, "_independent_sites", lambda plan: {})
+    resume_points = planned.plan.resume_points
+
+    def adopt(site):
+        insertions = [payload.insertion() for payload in site.payloads]
+        planned.plan.anchors.update({insertion: insertion.point for insertion in insertions})
+
+    planned.plan.claims.on_unfolding = adopt
+    assert all(map(planned.plan.claims.site_starting_at, plain)) and not planned.plan.claims.plain
+    assert planned.plan.resume_points == resume_points
     assert len(plain) > 50
     assert in_bulk == written()

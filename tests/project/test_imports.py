@@ -48,7 +48,10 @@ FOR_SOME_PROBES = (
     *("markpatch.analysis.evaluation", "markpatch.probes.print_guard", "markpatch.probes.probe"),
     "markpatch.elf.compression",
     *("markpatch.dwarf", "markpatch.probes.values", "markpatch.tracing.control.marker_hooks"),
-    *(f"markpatch.patching.tactics.{name}" for name in ("lone_returns", "page_ends", "search", "whole_paths")),
+    *(
+        f"markpatch.patching.tactics.{name}"
+        for name in ("lone_returns", "page_ends", "relays", "search", "whole_paths")
+    ),
 )
 FOR_COMPILING = "markpatch.native.cache", "pathlib", "shutil", "subprocess"
 NOT_FOR_LIST = "json", "lzma", "pathlib", "shutil", "subprocess", "threading"

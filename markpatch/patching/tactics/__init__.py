@@ -3,9 +3,10 @@
 A tactic claims a patch site that displaces the instruction, and any further sites that this takes. If it cannot, it
 raises CannotPatchError and has claimed nothing.
 
-The tactics of `plain_sites` are quick, and do for nearly every instruction. Where they fail, the planner comes back
-once the other sites have been chosen, and tries the rest: `search`, which combines most of this package, and then two
-for sites with a single byte to write, `lone_returns` and `page_ends`. At a wrapper's jump, `whole_paths` is first.
+The tactics of `plain_sites` are quick, and do for nearly every instruction; `relays` helps where a jump has to be
+short. Where they fail, the planner comes back once the other sites have been chosen, and tries the rest: `search`,
+which combines most of this package, and then two for sites with a single byte to write, `lone_returns` and `page_ends`.
+At a wrapper's jump, `whole_paths` is first.
 """
 
 from collections.abc import Callable, Iterable, Sequence

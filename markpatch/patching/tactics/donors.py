@@ -75,8 +75,7 @@ def _runs_in(finder: SiteFinder, part_start: int, near: range) -> Iterator[Run]:
         address = code[first].address
         if address >= near.stop:
             return
-        is_inside_site = address in finder.claims.overwritten and address not in finder.claims.by_start
-        if not is_inside_site and (indexes := _long_enough(finder.claims, code, first)):
+        if not finder.claims.is_inside_site(address) and (indexes := _long_enough(finder.claims, code, first)):
             yield Run(function, code, indexes)
 
 

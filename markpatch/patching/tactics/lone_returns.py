@@ -62,7 +62,7 @@ def _instruction_on_bare_stack(finder: SiteFinder, address: int) -> Instruction:
 
 def _has_jump_or_mark(finder: SiteFinder, address: int) -> bool:
     """Return whether an instruction starts a site that can be fallen into. If it does not, try to claim one."""
-    if (site := finder.claims.by_start.get(address)) and not site.calls_trampoline:
+    if (site := finder.claims.site_starting_at(address)) and not site.calls_trampoline:
         return True
     try:
         searched_site(finder, address, must_start=True)

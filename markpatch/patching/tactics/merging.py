@@ -24,7 +24,7 @@ def with_whole_sites(claims: Claims, code: Sequence[Instruction], run: range) ->
 def remove_sites_in(claims: Claims, span: range) -> None:
     """Give up the sites in some bytes, for one that is to displace them all. Raises CannotPatchError."""
     for start in span:
-        site = claims.by_start.get(start)
+        site = claims.site_starting_at(start)
         if site is None:
             continue
         # A relay in padding stays, since the relays after it rely on it to keep the padding decodable.

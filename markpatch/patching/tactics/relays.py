@@ -125,11 +125,8 @@ class RelayFinder:
         jump_size, claims = ENCODERS[code[first].isa].jump_size, self._claims
         for stop in range(first + 1, min(first + 2 * MOST_NEIGHBOURS, len(code)) + 1):
             last = code[stop - 1]
-            if (
-                last.address in self._finder.needs
-                or last.transfer is Transfer.CALL
-                or last.address in claims.overwritten
-            ):
+            is_taken = last.address in self._finder.needs or last.address in claims.overwritten
+            if is_taken or last.transfer is Transfer.CALL:
                 return None
             is_block_whole = last.block is None or last.block[1] == last.end
             is_long = last.end - code[first].address >= 2 * jump_size

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from markpatch.analysis.module_scan import start_scanning
@@ -21,6 +21,7 @@ from markpatch.probes.print_guard import PRINT_GUARD
 from markpatch.probes.probe import Probe, ProbeKind, UnpatchableError
 from markpatch.probes.sources import ProbeSources
 from markpatch.probes.usdt import Declaration, declaration_of
+from markpatch.progress import tracked
 from markpatch.targets.process.lifecycle_hooks import lifecycle_hooks
 from markpatch.targets.process.modules import Module
 from markpatch.targets.process.open_files import FileVersion, OpenFiles
@@ -138,6 +139,17 @@ class ModuleCache:
             self._described[file][key] = described
         if isinstance(described, str):
             raise UnpatchableError(described)
+        return described
+
+    def describe_all(self, file: ElfFile, keys: Collection[ProbeKey]) -> Mapping[ProbeKey, Probe | str]:
+        """Return a table that has, among others, the probe for each of some keys, or else why there is none."""
+        described = self._described[file]
+        if new := [key for key in keys if key not in described]:
+            for key in self._sources(file).in_order_of_readiness(tracked(new, "reading functions")):
+                try:
+                    described[key] = self._probe(file, key)
+                except UnpatchableError as why:
+                    described[key] = str(why)
         return described
 
     def _probe(self, file: ElfFile, key: ProbeKey) -> Probe:

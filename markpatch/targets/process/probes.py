@@ -19,8 +19,7 @@ from markpatch.patching.site_finder import RunningCode
 from markpatch.patching.steps import Disassembly, SetBytes, Step, Write
 from markpatch.patching.target import Patch, ProbePatch
 from markpatch.probes.keys import ProbeKey
-from markpatch.probes.probe import Probe, ProbeKind, UnpatchableError
-from markpatch.progress import tracked
+from markpatch.probes.probe import Probe, ProbeKind
 from markpatch.targets.process.lifecycle_hooks import function_named
 from markpatch.targets.process.marker_steps import MarkerSetting, MarkerSteps
 from markpatch.targets.process.module_cache import ModuleCache
@@ -152,16 +151,17 @@ class ModuleProbes:
 
     def _describe(self, keys: Collection[ProbeKey]) -> dict[ProbeKey, Probe]:
         """Return the probes for some keys, and refuse the rest. A function's probes are refused together."""
+        described = self._module_cache.describe_all(self._file, keys) if keys else {}
         probes, refused_functions = {}, set()
-        for key in tracked(keys, "reading functions"):
-            try:
-                probes[key] = self._module_cache.describe(self._file, key)
-            except UnpatchableError as why:
-                self._refuse(key, str(why))
+        for key in keys:
+            if isinstance(probe := described[key], str):
+                self._refuse(key, probe)
                 if key.function:
                     refused_functions.add(key.place)
-        for key in [key for key in probes if key.place in refused_functions]:
-            del probes[key]
+            else:
+                probes[key] = probe
+        if refused_functions:
+            return {key: probe for key, probe in probes.items() if key.place not in refused_functions}
         return probes
 
     def _refuse(self, key: ProbeKey, why: str) -> None:

@@ -151,26 +151,31 @@ class Preflight:
         names: set[str] = set()
         refusals: dict[str, str] = {}
         markers: list[Marker] = []
-        functions: list[DescribedProbe] = []
+        functions: list[ProbeKey] = []
+        with_gaps: list[DescribedProbe] = []
         for file, matches in found:
             refusals |= matches.refusals
             markers += matches.markers
+            if not matches.probes:
+                continue
+            assert file is not None  # Probes are only found in a module whose file could be opened.
+            described = self._module_cache.describe_all(file, matches.probes)
             for key in matches.probes:
-                assert file is not None  # Probes are only found in a module whose file could be opened.
-                try:
-                    probe = self._module_cache.describe(file, key)
-                    names.add(key.name)
-                    if key.request:
-                        functions.append(DescribedProbe(file, key, probe))
-                except UnpatchableError as why:
-                    refusals.update([key.refusal(file.path, str(why))])
+                if isinstance(probe := described[key], str):
+                    refusals.update([key.refusal(file.path, probe)])
+                    continue
+                names.add(key.name)
+                if key.request:
+                    functions.append(key)
+                    if probe.gaps:
+                        with_gaps.append(DescribedProbe(file, key, probe))
         if problems := [problem for marker in markers if (problem := marker_refusal(marker.name, marker.format or ""))]:
             raise RefusedError(*dict.fromkeys(problems))
         names.update(marker.name for marker in markers)
         # A function is refused under its own name, and its probes are named FUNCTION:entry and FUNCTION:return.
         has_working = any(name not in refusals and name.rpartition(":")[0] not in refusals for name in names)
         self._matcher.check_refusals(refusals, has_others=has_working)
-        self._notices.add_all(check_values(functions, self._matcher.is_named_in_full))
+        self._notices.add_all(check_values(with_gaps, functions, self._matcher.is_named_in_full))
         return names | refusals.keys()
 
     def _markers_of(self, files: Sequence[ElfFile]) -> list[Marker]:

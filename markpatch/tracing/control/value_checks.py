@@ -20,10 +20,13 @@ class DescribedProbe:
     probe: Probe
 
 
-def check_values(described: Sequence[DescribedProbe], is_named_in_full: Callable[[str], bool]) -> list[str]:
+def check_values(
+    described: Sequence[DescribedProbe], traced: Sequence[ProbeKey], is_named_in_full: Callable[[str], bool]
+) -> list[str]:
     """Return why any value is unknown in a function that was named in full. Under a glob, the `?` has to do.
 
-    Raises RefusedError for a value that makes sense in none of the functions, as a misspelt one does not.
+    `described` are those of the `traced` functions that have such values. Raises RefusedError for a value that makes
+    sense in no function, as a misspelt one does not.
     """
     notices: list[str] = []
     complaints: dict[str, dict[str, list[str]]] = {}  # by value, and then by each function that lacks it
@@ -36,6 +39,6 @@ def check_values(described: Sequence[DescribedProbe], is_named_in_full: Callable
             if is_named_in_full(function):
                 notices.append(message)
     for by_function in complaints.values():
-        if all(each.key.function in by_function for each in described):
+        if all(key.function in by_function for key in traced):
             raise RefusedError(*next(iter(by_function.values())))
     return notices

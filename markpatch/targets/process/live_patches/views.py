@@ -92,6 +92,8 @@ def as_in_module(patch_set: PatchSet, plan: Plan, module: Module, parts: Sequenc
     ]
     # Nothing comes back to the end of a patch's jump, which may be inside an instruction once that is reverted.
     dead_ends = {site.end for site in plan.claims.sites if not site.instructions[-1].falls_through}
+    last_of_plain = (site.instructions()[-1] for site in plan.claims.plain.values())
+    dead_ends.update(last.end for last in last_of_plain if not last.falls_through)
     patched = {address for part in parts for write in part.record.writes for address in write.span[1:]}
     points = set(map(own, patch_set.resume_points))
     return patch_set._replace(
