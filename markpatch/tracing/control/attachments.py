@@ -46,6 +46,7 @@ _HOOK_FUNCTIONS = {
     lifecycle_hooks.SYSTEM_CALL: "system_call_hit",
     lifecycle_hooks.SYSCALL_FUNCTION: "syscall_function_hit",
 }
+_MOST_BIASES = 32  # Each run of a program loads a module elsewhere, so only so many outcomes are kept for it.
 _UNWATCHED = "a seccomp filter or a change of user that is made there is noticed only afterwards"
 # This is what the user loses if a kind of lifecycle hook cannot be patched.
 _LOSSES = {
@@ -117,7 +118,7 @@ class AttachmentPlanner:
         self._stack_names = stack_names
         self._module_cache = module_cache
         self._notices = notices
-        self._outcomes: dict[tuple[FileVersion, int, int], _ModuleOutcome] = {}  # by module, bias and slot
+        self._outcomes: dict[tuple[FileVersion, int], dict[int, _ModuleOutcome]] = {}  # by module and slot, then bias
 
     def plan(
         self, target: ProcessTarget, opened: contextlib.ExitStack, inherited: Restrictions | None = None
@@ -180,11 +181,14 @@ class AttachmentPlanner:
                 if ends_at_a_jump(key, describe, [*matches.tail_probes, *matches.awaited_marks]):
                     self._notices.add(f"'{key.function}' {_TIMED_IN_PART}")
         # This follows each dlopen, so a module that has its probes already must cost little.
-        place, patches = (module.version, module.bias, attachment.slot), []
-        outcome = self._outcomes.get(place)
+        by_bias, patches = self._outcomes.setdefault((module.version, attachment.slot), {}), []
+        outcome = by_bias.pop(module.bias, None)
         if outcome is None or not outcome.holds_in(attachment.target.process, keys):
             patch, outcome = self._plan_anew(attachment, module, file, matches)
-            self._outcomes[place], patches = outcome, [patch]
+            patches = [patch]
+        by_bias[module.bias] = outcome
+        if len(by_bias) > _MOST_BIASES:
+            del by_bias[next(iter(by_bias))]  # This one has gone unused for longest.
         attachment.refusals.update(outcome.refusals)
         attachment.names |= outcome.names
         attachment.lifecycle_hooks |= outcome.lifecycle_hooks
