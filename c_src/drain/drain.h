@@ -138,6 +138,20 @@ struct given_up {
     uint64_t index, number; /* of the event that has shown it to be unfinished, and of the span */
 };
 
+/* encoding.c: the records of `record --where`. */
+
+/* The job of turning a batch into records. It can go on once the output has been emptied. */
+struct encoding {
+    uint64_t latest; /* the time of the last record, in this batch or an earlier one */
+    const struct event *next, *end;
+    uint32_t capacity, written; /* bytes of the output, which has space for the longest record */
+};
+
+/* What comes before a thread's records in that output. */
+struct thread_records {
+    uint32_t pid, tid, size;
+};
+
 /* tally.c: the rows of `stat`. */
 
 /* A histogram keeps this many bits of a duration, so the middle of a bucket is within 1.6% of all that is in it. */

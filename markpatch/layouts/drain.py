@@ -371,6 +371,56 @@ class GivenUpStruct(ctypes.Structure):
     )
 
 
+class EncodingStruct32(ctypes.Structure):
+    """struct encoding, of 24 bytes."""
+
+    latest: StructField[int]
+    next: StructField[int]
+    end: StructField[int]
+    capacity: StructField[int]
+    written: StructField[int]
+    _fields_ = (
+        ("latest", ctypes.c_uint64),
+        ("next", ctypes.c_uint32),
+        ("end", ctypes.c_uint32),
+        ("capacity", ctypes.c_uint32),
+        ("written", ctypes.c_uint32),
+    )
+
+
+class EncodingStruct64(ctypes.Structure):
+    """struct encoding, of 32 bytes."""
+
+    latest: StructField[int]
+    next: StructField[int]
+    end: StructField[int]
+    capacity: StructField[int]
+    written: StructField[int]
+    _fields_ = (
+        ("latest", ctypes.c_uint64),
+        ("next", ctypes.c_uint64),
+        ("end", ctypes.c_uint64),
+        ("capacity", ctypes.c_uint32),
+        ("written", ctypes.c_uint32),
+    )
+
+
+ENCODING_STRUCTS: dict[int, type[EncodingStruct32 | EncodingStruct64]] = {4: EncodingStruct32, 8: EncodingStruct64}
+
+
+class ThreadRecordsStruct(ctypes.Structure):
+    """struct thread_records, of 12 bytes."""
+
+    pid: StructField[int]
+    tid: StructField[int]
+    size: StructField[int]
+    _fields_ = (
+        ("pid", ctypes.c_uint32),
+        ("tid", ctypes.c_uint32),
+        ("size", ctypes.c_uint32),
+    )
+
+
 class ValueSourceStruct(ctypes.Structure):
     """struct value_source, of 16 bytes."""
 

@@ -13,6 +13,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import TYPE_CHECKING
 
 from markpatch.layouts.drain import (
+    ENCODING_STRUCTS,
     LANE_STRUCTS,
     MERGING_STRUCTS,
     RENDERING_STRUCTS,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 DRAIN = "drain.so"
 
 # The drain's structures that hold pointers, as they are laid out in this process.
+EncodingStruct = ENCODING_STRUCTS[ctypes.sizeof(c_void_p)]
 LaneStruct = LANE_STRUCTS[ctypes.sizeof(c_void_p)]
 MergingStruct = MERGING_STRUCTS[ctypes.sizeof(c_void_p)]
 RenderingStruct = RENDERING_STRUCTS[ctypes.sizeof(c_void_p)]
@@ -53,6 +55,7 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, a
     "drain_merge": (c_int, (POINTER(MergingStruct), c_uint64, c_void_p)),
     "drain_sift": (c_size_t, (POINTER(SieveStruct), c_void_p, c_void_p, c_size_t, c_void_p)),
     "drain_render": (None, (POINTER(RenderingStruct), c_void_p, c_void_p)),
+    "drain_encode": (ctypes.c_bool, (POINTER(EncodingStruct), c_void_p, c_void_p)),
     "drain_pack": (c_size_t, (c_void_p, c_size_t, c_void_p)),
     "drain_unpack": (c_size_t, (c_void_p, c_size_t, c_size_t, c_void_p)),
     "drain_span_word": (c_void_p, (c_size_t,)),

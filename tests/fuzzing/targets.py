@@ -296,7 +296,7 @@ def recordings(directory):
     path, words = directory / "input", ["probed_c*=%d", "probed_thrower=%s"]
     markpatch.record(functions=words, where="duration > 0 or arg0 == 1", stack=True, command=[program], output=path)
     whole = path.read_bytes()
-    blocks = list(recording.read_blocks(io.BytesIO(whole[recording.HEADER.size :])))
+    blocks = list(map(recording.unpacked, recording.read_blocks(io.BytesIO(whole[recording.HEADER.size :]))))
 
     def damaged(chance, block):
         if block.kind != recording.BlockKind.NOTES:

@@ -27,6 +27,8 @@ class Catalog(EventTypes):
         super().__init__()
         self._entries, self.stacks = entries, stacks
         self._read: dict[int, EventType | None] = {}  # None for an entry that can have no records
+        self._refreshed_count = 0  # `refresh` has read the entries before this one, but for those in `_unpublished`.
+        self._unpublished: list[int] = []
         self._text_size = 0
         self.published: list[tuple[int, EventType]] = []  # each with its entry number, in the order of reading
         self.names: set[str] = set()
@@ -42,10 +44,12 @@ class Catalog(EventTypes):
 
     def refresh(self) -> None:
         """Read the entries that have not been read yet, such as those of probes with no records."""
-        if len(self._read) < (count := self._entries.entry_count()):
-            for index in range(count):
-                if index not in self._read:
-                    self._read_entry(index)
+        count = self._entries.entry_count()
+        unread = [*self._unpublished, *range(self._refreshed_count, count)]
+        for index in unread:
+            self.look_up(index)
+        self._unpublished = [index for index in unread if index not in self._read]
+        self._refreshed_count = max(self._refreshed_count, count)
 
     def _read_entry(self, index: int) -> None:
         if self._text_size > _MOST_TEXT or (entry := self._entries.entry(index)) is None:

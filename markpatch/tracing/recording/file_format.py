@@ -40,6 +40,11 @@ class RecordedBlock(NamedTuple):
     kind: int
     contents: bytes
 
+    @property
+    def is_piece(self) -> bool:
+        """Whether it holds a piece of a ring, packed or not."""
+        return self.kind in (BlockKind.PIECE, BlockKind.PACKED_PIECE)
+
 
 class BrokenRecordingError(Exception):
     """The rest of a recording cannot be read. The message says why."""
@@ -123,7 +128,7 @@ def check_header(path: str, file: BinaryIO) -> int:
 
 
 def read_blocks(file: BinaryIO) -> Iterator[RecordedBlock]:
-    """Yield the blocks after the header, unpacked.
+    """Yield the blocks after the header. Pieces stay packed.
 
     Raises BrokenRecordingError, after yielding what there is of a last piece that is cut short.
     """
@@ -133,16 +138,16 @@ def read_blocks(file: BinaryIO) -> Iterator[RecordedBlock]:
         is_whole = len(contents) == size
         if is_whole and zlib.crc32(contents) != checksum:
             raise BrokenRecordingError("is damaged")
-        kind, contents = unpacked(RecordedBlock(kind, contents))
+        block = RecordedBlock(kind, contents)
         if not is_whole:
-            if kind == BlockKind.PIECE and len(contents) > PIECE.size:
-                yield RecordedBlock(kind, contents)
+            if block.is_piece and len(contents) > PIECE.size:
+                yield block
             break
         if kind == BlockKind.END:
             if file.read(1):
                 raise BrokenRecordingError("has other bytes after its end")
             return
-        yield RecordedBlock(kind, contents)
+        yield block
     raise BrokenRecordingError("is truncated")
 
 

@@ -11,7 +11,7 @@ from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.buffers.catalog_entries import CatalogEntry
 from markpatch.tracing.events.event_types import FOR_EVER, EventType
-from markpatch.tracing.events.rounds import NewRecords, Round
+from markpatch.tracing.events.rounds import NewRecords, Piece, Round
 from markpatch.tracing.events.stacks import ModuleNames, StackNames
 from markpatch.tracing.recording import version1
 from markpatch.tracing.recording.file_format import (
@@ -22,6 +22,7 @@ from markpatch.tracing.recording.file_format import (
     notes_in,
     piece_in,
     producer_of,
+    unpacked,
 )
 
 T = TypeVar("T")
@@ -67,8 +68,8 @@ class RecordingSource:
         try:
             if block.kind == BlockKind.NOTES:
                 self._learn(notes_in(block))
-            elif block.kind == BlockKind.PIECE:
-                records.append(NewRecords(producer_of(block), iter([piece_in(block)])))
+            elif block.is_piece:
+                records.append(NewRecords(producer_of(block), _when_needed(block)))
             elif block.kind == BlockKind.ROUND:
                 horizon_ns, self.dropped = ROUND.unpack(block.contents)
         except (struct.error, zlib.error, ValueError, TypeError, KeyError, AttributeError, RecursionError):
@@ -99,6 +100,11 @@ class RecordingSource:
             name, format = _all_of(str, [name, format])
             fields = [_field(*noted) for noted in noted_fields]
             yield index, EventType.of(ProbeKind[kind.upper()], name, format, fields)
+
+
+def _when_needed(block: RecordedBlock) -> Iterator[Piece]:
+    """Yield the piece in a block. It is unpacked only then, since a round may hold all that the rings did."""
+    yield piece_in(unpacked(block))
 
 
 def _field(kind: Any, size: Any, *described: Any) -> Field:

@@ -9,7 +9,7 @@ from support.tracing import finish, program, texts
 
 import markpatch
 from markpatch.api.record import start_record
-from markpatch.tracing.recording.file_format import BlockKind, check_header, notes_in, read_blocks
+from markpatch.tracing.recording.file_format import BlockKind, check_header, notes_in, read_blocks, unpacked
 from markpatch.tracing.recording_writer import save
 
 # All that is secret is in `hidden`, or has the text hunter2, the number 0x5ec2e7 or a stack through `hidden`.
@@ -51,7 +51,7 @@ def contents_of(path):
     """Return all that a recording holds, unpacked and decompressed."""
     with open(path, "rb") as file:
         check_header(path, file)
-        blocks = list(read_blocks(file))
+        blocks = list(map(unpacked, read_blocks(file)))
     return b"".join(repr(notes_in(it)).encode() if it.kind == BlockKind.NOTES else it.contents for it in blocks)
 
 
