@@ -10,7 +10,7 @@ from benchmarks import report
 from benchmarks.tools import ROOT, WORK, CannotRun
 
 NAMES = (
-    *("off_site", "off_flag", "real_code", "hit", "usdt", "recording", "draining"),
+    *("off_site", "off_flag", "real_code", "hit", "usdt", "recording", "draining", "reading"),
     *("listing", "functions", "enabling", "scaling", "readiness", "stopping", "attaching", "patching", "release"),
 )
 
