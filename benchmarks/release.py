@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.inputs import many_markers, many_probes
 from benchmarks.loops import BATCHES, field, loop
-from benchmarks.report import Row
+from benchmarks.report import Row, Target, faster
 from benchmarks.tools import ROOT, WORK, CannotRun, Word, run
 from benchmarks.versions import RELEASE, command_of, release_directory
 
@@ -68,19 +68,21 @@ def _replay(program: Path, *words: Word) -> Measure:
     return measure
 
 
-def _compared(name: str, unit: str, measure: Measure) -> Row:
+def _compared(name: str, unit: str, measure: Measure, target: Target | None = None) -> Row:
     try:
         turns = [(measure(ROOT), measure(release_directory())) for _ in range(1 + _TURNS)]
     except CannotRun as reason:
         return Row(name, reason, unit)
     ours, theirs = (statistics.median(figures) for figures in zip(*turns[1:], strict=True))
-    return Row(name, ours, unit, RELEASE, theirs)
+    return Row(name, ours, unit, RELEASE, theirs, target)
 
 
 def rows() -> Iterator[Row]:
     usdt, text = loop("hit_sdt", "-DSITE_SDT"), loop("hit_sdt_text", "-DSITE_SDT_TEXT")
     function, marker = loop("hit_function", "-DSITE_FUNCTION"), loop("hit_traced", "-DSITE_MARK")
-    yield _compared("a recorded USDT hit", "ns", _hit(usdt, "-e", "bench:step"))
+    yield _compared("a recorded USDT hit", "ns", _hit(usdt, "-e", "bench:step"), faster(1.43))  # 0.7 of its time
+    failing = "-e", "bench:step", "--where", "arg1 == 2"
+    yield _compared("a USDT hit that fails `--where`", "ns", _hit(usdt, *failing))
     yield _compared("a recorded USDT hit with a string", "ns", _hit(text, "-e", "bench:step=%s %ld"))
     yield _compared("a recorded marker hit", "ns", _hit(marker, "-e", "step"))
     yield _compared("a recorded call", "ns", _hit(function, "-f", "step"))

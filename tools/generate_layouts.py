@@ -27,6 +27,7 @@ HEADERS = {
     "buffers": ["recorder/buffers.h"],
     "recorder": ["recorder/recorder.h", "recorder/forbidden.h"],
     "tracing_agent": ["tracing_agent/tracing_agent.h"],
+    "recording_stubs": ["tracing_agent/recording_stubs.h"],
     "index": ["index/index.h"],
     "drain": ["drain/drain.h", "shared/span_names.h"],
 }

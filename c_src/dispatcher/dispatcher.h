@@ -23,13 +23,10 @@
 #define CALL_PROBE 240
 #define CALL_SIZE 288
 
-/* Where the assembly finds a site's `access`, and a marker's `hook_data` on a machine with 64-bit pointers. */
-#define SITE_ACCESS 9
-#define MARKER_HOOK_DATA 24
-
 /* The values of `access`, besides 0. A site is plain if each operand is an integer, and only a displacement from a
- * general register or from none. A plain site in a process's scratch region is quick: its marker's hook_data is null,
- * or an agent_shortcut. A quick site may also have strings without a limit, whose addresses are like those integers. */
+ * general register or from none. In a process's scratch region, a plain site with no recording stub is quick: its
+ * marker's hook_data is null, or an agent_shortcut. A quick site may also have strings without a limit, whose addresses
+ * are like those integers. */
 #define SITE_PLAIN 1
 #define SITE_QUICK 2
 
@@ -101,6 +98,7 @@ struct site {
     unsigned char kind;           /* a probe_kind */
     bool is_followed_jump;        /* the point is a tail jump whose target is patched too */
     unsigned short part_count;    /* if this is not 0, a struct jump_check follows the operands */
+    markpatch_offset stub_state;  /* its struct stub_state if it has a recording stub, or else 0 */
     struct operand operands[];
 };
 
@@ -146,8 +144,7 @@ struct hit {
 /* The hook of a marker in a process's scratch region. It is a function of the tracing agent, which leaves the vector
  * registers alone as the dispatcher does. It gets a hit that has only `site` and `saved`. */
 typedef void agent_hook(struct markpatch_marker *, struct hit *);
-/* The tracing agent's fast path. It does all that a hit needs and returns true, or does nothing and returns false.
- * It needs no aligned stack, and no flag cleared. */
+/* The tracing agent's fast path. It does all that a hit needs and returns true, or does nothing and returns false. */
 typedef bool agent_shortcut(const struct site *, const unsigned char *saved, struct markpatch_marker *);
 
 /* A call of a user's probe function or of a marker's hook, which the assembly is to make. */

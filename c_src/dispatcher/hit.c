@@ -10,8 +10,6 @@ _Static_assert(__builtin_offsetof(struct call, floats) == CALL_FLOATS, "");
 _Static_assert(__builtin_offsetof(struct call, probe) == CALL_PROBE, "");
 _Static_assert(__builtin_offsetof(struct hit, state_size) == HIT_STATE_SIZE, "");
 _Static_assert(__builtin_offsetof(struct hit, state_way) == HIT_STATE_WAY, "");
-_Static_assert(__builtin_offsetof(struct site, access) == SITE_ACCESS, "");
-_Static_assert(__builtin_offsetof(struct markpatch_marker, hook_data) == MARKER_HOOK_DATA / 8 * sizeof(void *), "");
 _Static_assert(sizeof(struct call) <= CALL_SIZE && sizeof(struct hit) <= HIT_SIZE && sizeof(struct operand) == 24, "");
 
 #define POINTER_TYPE ((struct field_type){TYPE_POINTER, sizeof(void *)})

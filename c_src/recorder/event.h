@@ -24,6 +24,12 @@ static inline uint64_t frame_of(const struct trace_event *event)
     return event->plan->is_function ? event->values[event->plan->count - 1] : 0;
 }
 
+/* Returns whether a test takes an integer to be signed. A pointer can be compared with -1, which is MAP_FAILED. */
+static inline bool compares_as_signed(const struct trace_step *step, struct field_type type)
+{
+    return type.kind == TYPE_POINTER ? step->is_negative : type.kind != TYPE_UNSIGNED;
+}
+
 /* What a writer keeps of a span's first event, until the last one comes. */
 struct span_start {
     const struct trace_plan *plan;
@@ -113,6 +119,9 @@ void markpatch_trace_name_span(struct trace_plan *plan);
 
 /* filter.c. Returns false only if the subject is sure to fail --where. */
 bool markpatch_trace_may_pass(const struct trace_configuration *configuration, const struct trace_subject *subject);
+
+/* filter.c. Returns the index of the field that a test of an argument or of a named value is about, or else -1. */
+int markpatch_trace_tested_field(const struct trace_step *step, const struct trace_plan *plan);
 
 /* unwind.c. Fills in the scratch's frames, and returns how many. */
 unsigned markpatch_trace_unwind(const struct trace_modules *modules, struct trace_scratch *scratch,

@@ -14,20 +14,35 @@ static unsigned compare(const struct trace_step *step, uint64_t value, bool is_n
     return step->passes & order ? MAY_BE_TRUE : MAY_BE_FALSE;
 }
 
-/* Tests one of an event's values. Anything but an integer is left for the tool to judge. */
-static unsigned test_value(const struct trace_step *step, const struct trace_event *event, unsigned index)
+/* Returns an index if it is that of a plan's argument or result, or else -1. A function's last field is its frame. */
+static int argument_at(const struct trace_plan *plan, unsigned index)
 {
-    const struct trace_plan *plan = event->plan;
+    return index + plan->is_function < plan->count ? (int)index : -1;
+}
+
+int markpatch_trace_tested_field(const struct trace_step *step, const struct trace_plan *plan)
+{
+    if (step->field == FIELD_ARGUMENT)
+        return argument_at(plan, step->argument);
+    for (uint32_t index = 0; step->field == FIELD_VALUE && index < plan->count; index++)
+        if (plan->fields[index].number == step->argument)
+            return argument_at(plan, index);
+    return -1;
+}
+
+/* Tests the value at an index, which is -1 if the event lacks it. Anything but an integer is left for the tool. */
+static unsigned test_value(const struct trace_step *step, const struct trace_event *event, int index)
+{
     struct field_type type;
     uint64_t value;
     bool is_signed;
 
-    if (index + plan->is_function >= plan->count) /* a function's last field is its frame */
+    if (index < 0)
         return 0;
-    type = plan->fields[index].type;
+    type = event->plan->fields[index].type;
     if (!type_is_integer(type))
         return MAY_BE_EITHER;
-    is_signed = type.kind == TYPE_POINTER ? step->is_negative : type.kind != TYPE_UNSIGNED; /* MAP_FAILED is -1. */
+    is_signed = compares_as_signed(step, type);
     value = narrowed(event->values[index], type.size, is_signed);
     if (type.kind == TYPE_UNTYPED && value >> 31 == 1) /* It may be a negative int. */
         return MAY_BE_EITHER;
@@ -39,17 +54,19 @@ static unsigned test_named(const struct trace_step *step, const struct trace_sub
 {
     const struct trace_event *events[] = {subject->first, subject->last};
 
-    for (unsigned which = 0; which < 2 && events[which]; which++)
-        for (uint32_t index = 0; index < events[which]->plan->count; index++)
-            if (events[which]->plan->fields[index].number == step->argument)
-                return test_value(step, events[which], index);
+    for (unsigned which = 0; which < 2 && events[which]; which++) {
+        int index = markpatch_trace_tested_field(step, events[which]->plan);
+
+        if (index >= 0)
+            return test_value(step, events[which], index);
+    }
     return !subject->last && subject->may_end ? MAY_BE_EITHER : 0;
 }
 
 static unsigned test(const struct trace_step *step, const struct trace_subject *subject)
 {
     if (step->field == FIELD_ARGUMENT)
-        return test_value(step, subject->first, step->argument);
+        return test_value(step, subject->first, argument_at(subject->first->plan, step->argument));
     if (step->field == FIELD_VALUE)
         return test_named(step, subject);
     if (step->field == FIELD_PID || step->field == FIELD_TID)
@@ -57,7 +74,7 @@ static unsigned test(const struct trace_step *step, const struct trace_subject *
     if (!subject->last)
         return subject->may_end ? MAY_BE_EITHER : 0;
     if (step->field == FIELD_RESULT)
-        return test_value(step, subject->last, 0);
+        return test_value(step, subject->last, argument_at(subject->last->plan, 0));
     return compare(step, subject->duration_ns, false);
 }
 

@@ -171,14 +171,19 @@ const struct trace_plan *markpatch_trace_probe_plan(struct trace_session *sessio
     return link_plan(session, plan);
 }
 
+void *markpatch_trace_spare_memory(struct trace_session *session, size_t size)
+{
+    bool is_short = __atomic_load_n(&session->pool_used, __ATOMIC_RELAXED) > TRACE_POOL_SIZE / 4 * 3;
+
+    return is_short ? NULL : allocate(session, size);
+}
+
 const struct trace_plan *markpatch_trace_cache_plan(struct trace_session *session, struct trace_key key,
                                                     const struct trace_plan *plan)
 {
     struct trace_cached_plan **bucket = &session->cached_plans[trace_bucket_of(key)], *cached;
 
-    /* What is cached is forgotten but never freed, and must leave space for plans. */
-    if (!plan || __atomic_load_n(&session->pool_used, __ATOMIC_RELAXED) > TRACE_POOL_SIZE / 4 * 3 ||
-        !(cached = allocate(session, sizeof *cached)))
+    if (!plan || !(cached = markpatch_trace_spare_memory(session, sizeof *cached))) /* It is never freed. */
         return plan;
     *cached = (struct trace_cached_plan){key, plan, __atomic_load_n(bucket, __ATOMIC_RELAXED)};
     /* Pairs with the load in find_cached. */

@@ -1,4 +1,5 @@
-/* The fast path of a hit, and the steps that it shares with the slow path in record.c. */
+/* The fast path of a hit that has no recording stub, and the steps that it shares with the slow path in record.c.
+ * The templates in c_src/tracing_agent/arch make the same tests in assembly, and must change with them. */
 #ifndef MARKPATCH_QUICK_H
 #define MARKPATCH_QUICK_H
 
@@ -26,6 +27,12 @@ static inline const struct trace_cached_plan *find_cached(const struct trace_ses
     return cached;
 }
 
+/* Returns whether a writer was claimed by this process, and not inherited through a fork. */
+static inline bool is_in_own_process(const struct trace_session *session, const struct trace_writer *writer)
+{
+    return writer->serial == __atomic_load_n(&session->process->serial, __ATOMIC_RELAXED);
+}
+
 /* Returns the calling thread's writer if a few loads prove it to be that, or else null. writers.c has the reasoning. */
 static inline MARKPATCH_UNCHECKED struct trace_writer *own_writer(const struct trace_session *session,
                                                                   uintptr_t thread_pointer, uintptr_t sp)
@@ -34,7 +41,7 @@ static inline MARKPATCH_UNCHECKED struct trace_writer *own_writer(const struct t
 
     if (UNLIKELY(!writer || writer->thread_pointer != thread_pointer ||
                  sp - writer->stack_low >= writer->stack_size || *writer->tid_word != writer->tid ||
-                 writer->serial != session->process->serial || writer->ring->tid != writer->tid))
+                 !is_in_own_process(session, writer) || writer->ring->tid != writer->tid))
         return NULL;
     return writer;
 }
@@ -55,10 +62,13 @@ static inline void end_hit(struct trace_writer *writer, struct trace_ring *ring)
     __atomic_store_n(&writer->hit, NULL, __ATOMIC_RELAXED);
 }
 
-/* Makes the records before `head` visible to the tool. */
-static inline void publish(struct trace_ring *ring, uint32_t head)
+/* Makes the records before `head` visible to the tool. If a signal handler has forked in the middle of the hit, the
+ * child leaves that to the parent, whose ring it is. */
+static inline void publish(const struct trace_session *session, const struct trace_writer *writer, uint32_t head)
 {
-    __atomic_store_n(&ring->head, head, __ATOMIC_RELEASE); /* pairs with the tool's load of the head */
+    __atomic_signal_fence(__ATOMIC_SEQ_CST); /* pairs with such a handler, so that the test comes last */
+    if (is_in_own_process(session, writer))
+        __atomic_store_n(&writer->ring->head, head, __ATOMIC_RELEASE); /* pairs with the tool's load of the head */
 }
 
 /* Returns the size of a plan's records without any strings or details. */
@@ -83,11 +93,16 @@ static inline void copy_bytes(unsigned char *out, const unsigned char *text, siz
         *(volatile unsigned char *)out++ = *text++;
 }
 
+/* Returns whether a hit can tell the time and its thread from the processor's registers. */
+static inline bool can_count_ticks(const struct trace_session *session)
+{
+    return session->clock.window && (session->has_quick_key || !MACHINE_QUICK_KEY);
+}
+
 /* Returns whether a plan's hits are simply to be written, as a fast path does. */
 static inline bool needs_no_slow_path(const struct trace_session *session, const struct trace_plan *plan)
 {
-    return !plan->follows_tail_call && !session->selects_events && session->clock.window &&
-           (session->has_quick_key || !MACHINE_QUICK_KEY);
+    return !plan->follows_tail_call && !session->selects_events && can_count_ticks(session);
 }
 
 /* A record that has all but its values. */
@@ -134,9 +149,9 @@ static ALWAYS_INLINE bool begin_quickly(struct trace_session *session, const str
 }
 
 /* Publishes a record from begin_quickly, once the caller has filled in its values. */
-static inline void end_quickly(const struct quick_record *quick)
+static inline void end_quickly(const struct trace_session *session, const struct quick_record *quick)
 {
-    publish(quick->ring, quick->head);
+    publish(session, quick->writer, quick->head);
     end_hit(quick->writer, quick->ring);
 }
 

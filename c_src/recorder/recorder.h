@@ -173,6 +173,10 @@ struct stray_return {
 struct trace_session {
     struct trace_shared *shared;
     struct trace_process *process;
+    uint32_t number;   /* The tracing agent gives no two sessions of a process the same, and none 0. */
+    uint32_t slot_bit; /* the session's bit in a marker's `traces` */
+    struct trace_clock clock;
+    struct trace_writer *recent[TRACE_BUCKETS]; /* by thread pointer */
     struct system_span ring_file; /* the start of the file that has the rings; for a runtime, that is `shared` */
     struct trace_ring *rings;
     uint32_t *rings_used;
@@ -185,14 +189,12 @@ struct trace_session {
     uintptr_t first_stack; /* an address above every frame of the first thread's stack */
     bool has_quick_key; /* see machine_thread_key */
     size_t budget;      /* of address space, for more rings */
-    struct trace_clock clock;
     trace_errno_function *const *errno_function; /* for %m; what it points to may be null */
     bool selects_events; /* the configuration has a filter or asks for stacks */
     bool tests_only_ends; /* the filter tests only durations and results, so no first event decides it */
     struct trace_configuration configuration;
     const struct trace_modules *modules; /* may be null */
     size_t pool_used;
-    struct trace_writer *recent[TRACE_BUCKETS];            /* by thread pointer */
     struct trace_cached_plan *cached_plans[TRACE_BUCKETS]; /* by key */
     struct trace_plan *plans[TRACE_BUCKETS];               /* by name */
     struct stray_return strays[TRACE_BUCKETS];             /* by call; only --where needs them */
@@ -293,6 +295,8 @@ const struct trace_plan *markpatch_trace_probe_plan(struct trace_session *sessio
 /* Lets later hits find a plan by a key, if there is space for that. Returns the plan, which may be null. */
 const struct trace_plan *markpatch_trace_cache_plan(struct trace_session *session, struct trace_key key,
                                                     const struct trace_plan *plan);
+/* Returns zeroed memory for what only makes hits quicker, or null if the rest of the pool must be kept for plans. */
+void *markpatch_trace_spare_memory(struct trace_session *session, size_t size);
 /* Empties the cache of keys. A new library may lie where a closed one did, with other probes at the same addresses. */
 void markpatch_trace_forget(struct trace_session *session);
 

@@ -64,7 +64,7 @@ static __attribute__((noinline, cold)) bool write_gap(const struct trace_session
     record->entry = TRACE_GAP;
     record->time_ns = time_ns ? time_ns : trace_now(&session->clock, &writer->anchor);
     copy_bytes((unsigned char *)record->values, (const unsigned char *)&writer->gap, sizeof writer->gap);
-    publish(writer->ring, head + SIZE);
+    publish(session, writer, head + SIZE);
     writer->has_gap = false;
     return true;
 }
@@ -168,7 +168,7 @@ void markpatch_trace_write(const struct trace_session *session, struct trace_wri
     record->size = size;
     record->entry = plan->entry | (details_size ? TRACE_DETAILED : 0);
     record->time_ns = event->time_ns ? event->time_ns : trace_now(&session->clock, &writer->anchor);
-    publish(writer->ring, writer->ring->head + size);
+    publish(session, writer, writer->ring->head + size);
 }
 
 __attribute__((noinline, cold)) void markpatch_trace_drop(struct trace_session *session)

@@ -59,7 +59,7 @@ void markpatch_marker_hit(struct markpatch_marker *marker, const char *format, v
     }
     for (const struct trace_field *field = plan->fields; quick.values < quick.end; field++)
         *quick.values++ = TAKE_INTEGER(args, field->type);
-    end_quickly(&quick);
+    end_quickly(session, &quick);
 }
 
 /* Unhooks a probe whose traces are all over, and lowers its USDT semaphores unless `enable` has it on. A tool that was
@@ -168,6 +168,9 @@ static ALWAYS_INLINE void record_values(struct trace_session *session, const cha
 
     plan = cached ? cached->plan : markpatch_trace_cache_plan(session, key, plan_of_site(session, name, site, unknown));
     markpatch_trace_record_values(session, plan, values, &point);
+    if (site->stub_state && plan && !unknown &&
+        only_session(MARKPATCH_FOLLOW(struct markpatch_marker *, site->marker)) == session)
+        markpatch_prime(session, site, plan);
 }
 
 /* Records the hit of a USDT probe, whose operands have been read. */
@@ -201,7 +204,7 @@ static ALWAYS_INLINE void record_function(struct trace_session *session, const c
     record_values(session, name, hit, values, unknown);
 }
 
-/* The fast path of a patched probe, which the dispatcher calls as an agent_shortcut. */
+/* The fast path of a patched probe that has no recording stub, which the dispatcher calls as an agent_shortcut. */
 static bool record_quickly(const struct site *site, const unsigned char *saved, struct markpatch_marker *marker)
 {
     struct trace_session *session = only_session(marker);
@@ -220,7 +223,7 @@ static bool record_quickly(const struct site *site, const unsigned char *saved, 
         return false;
     for (const struct operand *operand = site->operands; quick.values < quick.end; operand++)
         *quick.values++ = plain_value(site, operand, saved);
-    end_quickly(&quick);
+    end_quickly(session, &quick);
     return true;
 }
 

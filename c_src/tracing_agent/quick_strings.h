@@ -67,7 +67,7 @@ static __attribute__((noinline)) bool record_strings_quickly(struct trace_sessio
     }
     quick.record->size = size;
     quick.head = quick.ring->head + size;
-    end_quickly(&quick);
+    end_quickly(session, &quick);
     return true;
 }
 

@@ -92,6 +92,8 @@ long markpatch_join(struct remote_call *call)
         markpatch_restore_limits();
         return fault;
     }
+    session->number = ++agent()->joins;
+    session->slot_bit = 1u << call->slot;
     session->forbidden = &agent()->restrictions.forbidden;
     session->modules = (const struct trace_modules *)agent()->tables;
     session->errno_function = &agent()->errno_function;

@@ -70,6 +70,7 @@ struct tracing_agent {
     _Alignas(64) uintptr_t is_privileged; /* The tool sets this if the process has privileges that it could drop. */
     char *tables;                         /* These AGENT_TABLES_SIZE bytes are mapped while there is a session. */
     uintptr_t load_stack;                 /* The tool sets this to the top of the stack for dlopen, if there is one. */
+    uint32_t joins;                       /* This counts the sessions that there have been. */
     struct system_span regions[MOST_REGIONS]; /* The tool lists its scratch regions here. The rest are empty. */
     struct {
         _Alignas(64) unsigned count;
@@ -133,6 +134,9 @@ static inline struct trace_session *live_session(unsigned slot)
  * those in scratch regions. */
 markpatch_hook markpatch_marker_hit;
 agent_hook markpatch_probe_hit, markpatch_libraries_hit, markpatch_exec_hit, markpatch_vfork_hit;
+
+/* priming.c. Lets a site's recording stub record the later hits, if it can. `session` must be its only listener. */
+void markpatch_prime(struct trace_session *session, const struct site *site, const struct trace_plan *plan);
 
 /* confinement.c. The first two run just before a system call instruction, and the others as a function begins. */
 agent_hook markpatch_system_call_hit, markpatch_syscall_function_hit;

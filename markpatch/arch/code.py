@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from markpatch.arch.call_sites import CallSites
     from markpatch.arch.decoder import Decoder, Disassembled
     from markpatch.arch.encoder import Encoder
+    from markpatch.arch.field_code import FieldCode
     from markpatch.arch.neutral import Instruction
     from markpatch.arch.scratch import ScratchRegisters
     from markpatch.arch.sequences import Sequences
@@ -61,6 +62,7 @@ class _Registry(dict[IsaName, T]):
 DECODERS: _Registry[Decoder] = _Registry("decoder", "DECODERS")
 ENCODERS: _Registry[Encoder] = _Registry("encoder", "ENCODERS")
 STUBS: _Registry[ProbeStubs] = _Registry("stubs", "STUBS")
+FIELD_CODE: _Registry[FieldCode] = _Registry("field_code", "FIELD_CODE")  # only where stubs `can_record`
 CALL_SITES: _Registry[CallSites] = _Registry("call_sites", "CALL_SITES")
 WRAPPER_CODE: _Registry[WrapperCode] = _Registry("wrapping", "WRAPPER_CODE")
 SCRATCH: _Registry[ScratchRegisters] = _Registry("scratch", "SCRATCH")

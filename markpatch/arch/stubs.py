@@ -42,7 +42,7 @@ class Referent(enum.Enum):
 
     SITE = enum.auto()
     DESCRIPTOR = enum.auto()  # its struct site
-    ENTER = enum.auto()  # the dispatcher's markpatch_enter
+    ENTER = enum.auto()  # the dispatcher's markpatch_enter, or a recording stub
     RESUME = enum.auto()  # where the program continues
 
 
@@ -141,6 +141,7 @@ class ProbeStubs(abc.ABC):
     modifiers: ClassVar[dict[str, Modifier]]  # by their names in lower case; "" is a bare symbol
     pc_register: str | None = None  # a base that only says that the address is a symbol's
     thread_segment: str | None = None  # the segment register of thread-local variables
+    can_record = False  # whether the instruction set has recording stubs
     pops_argument_registers = False  # markpatch_enter takes the integer registers from the start of a call's stack
     link_register: str | None = None  # the register that a call writes, if a call may be displaced along with a site
     relaxed_block_lookups: tuple[bytes, ...] = ()  # what linkers put in place of a call for a module's block
@@ -167,6 +168,10 @@ class ProbeStubs(abc.ABC):
     @abc.abstractmethod
     def write(self, stub: StubTemplate, has_switch: bool) -> None:
         """Append a stub's instructions and unwind rows to an empty template."""
+
+    def recording_template(self, load_bias: int | None) -> StubTemplate:
+        """Return the template for the sites that call a recording stub in place of markpatch_enter."""
+        return self.template(False, load_bias)
 
     @abc.abstractmethod
     def thread_offset(self, offset: int, size: int, align: int) -> int:

@@ -29,8 +29,6 @@ CALL_INTEGERS = 112
 CALL_FLOATS = 176
 CALL_PROBE = 240
 CALL_SIZE = 288
-SITE_ACCESS = 9
-MARKER_HOOK_DATA = 24
 SITE_PLAIN = 1
 SITE_QUICK = 2
 HIT_STATE_SIZE = 0
@@ -86,7 +84,7 @@ class ValuePathStruct(ctypes.Structure):
 
 
 class SiteStruct(ctypes.Structure):
-    """struct site, of 24 bytes."""
+    """struct site, of 32 bytes."""
 
     marker: StructField[int]
     format: StructField[int]
@@ -98,6 +96,7 @@ class SiteStruct(ctypes.Structure):
     kind: StructField[int]
     is_followed_jump: StructField[int]
     part_count: StructField[int]
+    stub_state: StructField[int]
     operands: StructField[ctypes.Array[OperandStruct]]
     _fields_ = (
         ("marker", ctypes.c_int32),
@@ -110,6 +109,8 @@ class SiteStruct(ctypes.Structure):
         ("kind", ctypes.c_uint8),
         ("is_followed_jump", ctypes.c_uint8),
         ("part_count", ctypes.c_uint16),
+        ("stub_state", ctypes.c_int32),
+        ("_padding_28", ctypes.c_uint8 * 4),
         ("operands", OperandStruct * 0),
     )
 

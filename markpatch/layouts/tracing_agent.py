@@ -182,6 +182,7 @@ class TracingAgentStruct32(ctypes.Structure):
     is_privileged: StructField[int]
     tables: StructField[int]
     load_stack: StructField[int]
+    joins: StructField[int]
     regions: StructField[ctypes.Array[SystemSpanStruct32]]
     calls_under_way: StructField[ctypes.Array[TracingAgentCallsUnderWayStruct]]
     _fields_ = (
@@ -196,8 +197,9 @@ class TracingAgentStruct32(ctypes.Structure):
         ("is_privileged", ctypes.c_uint32),
         ("tables", ctypes.c_uint32),
         ("load_stack", ctypes.c_uint32),
+        ("joins", ctypes.c_uint32),
         ("regions", SystemSpanStruct32 * 96),
-        ("_padding_5196", ctypes.c_uint8 * 52),
+        ("_padding_5200", ctypes.c_uint8 * 48),
         ("calls_under_way", TracingAgentCallsUnderWayStruct * 16),
     )
 
@@ -225,6 +227,7 @@ class TracingAgentStruct64(ctypes.Structure):
     is_privileged: StructField[int]
     tables: StructField[int]
     load_stack: StructField[int]
+    joins: StructField[int]
     regions: StructField[ctypes.Array[SystemSpanStruct64]]
     calls_under_way: StructField[ctypes.Array[TracingAgentCallsUnderWayStruct]]
     _fields_ = (
@@ -239,8 +242,10 @@ class TracingAgentStruct64(ctypes.Structure):
         ("is_privileged", ctypes.c_uint64),
         ("tables", ctypes.c_uint64),
         ("load_stack", ctypes.c_uint64),
+        ("joins", ctypes.c_uint32),
+        ("_padding_4572", ctypes.c_uint8 * 4),
         ("regions", SystemSpanStruct64 * 96),
-        ("_padding_6104", ctypes.c_uint8 * 40),
+        ("_padding_6112", ctypes.c_uint8 * 32),
         ("calls_under_way", TracingAgentCallsUnderWayStruct * 16),
     )
 

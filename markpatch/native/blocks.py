@@ -45,7 +45,9 @@ def compile_block(name: str, architecture: Architecture, compiler: Compiler, out
     if name == LINKED_GUARD:
         arguments = [*_OBJECT_FLAGS, *c_files("print_guard")]
     else:
-        inputs = [*c_files(*BLOCKS[name]), sources / "arch" / f"{architecture.name}.S"]
+        folders = dict.fromkeys(["dispatcher", *BLOCKS[name]])  # Every block has the dispatcher's assembly.
+        assembly = [c_source_dir() / folder / "arch" / f"{architecture.name}.S" for folder in folders]
+        inputs = [*c_files(*BLOCKS[name]), *(path for path in assembly if path.exists())]
         arguments = [*_FLAGS, "-T", sources / "link.ld", *inputs]
     flags = [*architecture.toolchain.freestanding_flags, f"-I{include_dir()}"]
     run_tool(f"the {name}", *compiler.program, *compiler.flags, *arguments, *flags, "-o", output)

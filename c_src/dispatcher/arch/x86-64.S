@@ -68,30 +68,7 @@ function markpatch_enter
     .cfi_offset %\register, -below
     .endr
 
-    /* markpatch_begin calls the agent_shortcut too, but doing so here saves a sixth of such a hit's instructions. */
-    cmpb $SITE_QUICK, SITE_ACCESS(%rax)
-    jne 11f
-    movslq (%rax), %rdx
-    add %rax, %rdx
-    mov MARKER_HOOK_DATA(%rdx), %rcx
-    jrcxz 11f
-    mov %rax, %rbx
-    mov %rax, %rdi
-    mov %rsp, %rsi
-    call *%rcx
-    test %al, %al
-    jz 12f
-    .cfi_remember_state
-    restore_flags
-    .irp register, r15, r14, r13, r12
-    .cfi_same_value %\register
-    .endr
-    lea 32(%rsp), %rsp
-    pop_and_return r11, r10, r9, r8, rdi, rsi, rdx, rcx, rbx, rbp
-    .cfi_restore_state
-12: mov %rbx, %rax
-
-11: testb $DIRECTION, FLAGS + 1(%rbp)
+    testb $DIRECTION, FLAGS + 1(%rbp)
     jz 10f
     cld
 10: mov %rax, %rdi

@@ -22,7 +22,8 @@ from markpatch.arch.stubs import (
 from markpatch.regexes import regex
 
 _FRAME, _PUSHED = 272, 32  # the bytes that markpatch_enter pushes, and those that the stub pushes
-_FP, _LR = 29, 30
+_LR = 30
+SAVED_AT = (_FRAME, *range(16, 240, 8), 0, _FRAME + 8)  # where the dispatcher finds each of x0 to x30
 _SCALABLE = regex(r"\b[zp]\d+\b")
 
 
@@ -31,6 +32,7 @@ class _AArch64Stubs(ProbeStubs):
 
     stack_pointer = _FRAME + _PUSHED
     switch_width = 4
+    can_record = True
     convention = CallingConvention(
         8,
         "sp",
@@ -59,7 +61,7 @@ class _AArch64Stubs(ProbeStubs):
             return SavedRegister(FIRST_VECTOR + 8 * number, size)
         if number == 31:
             return None
-        return SavedRegister({0: _FRAME, _FP: 0, _LR: _FRAME + 8}.get(number, 8 + 8 * number), size)
+        return SavedRegister(SAVED_AT[number], size)
 
     def register_sizes(self) -> dict[str, int]:
         general = {f"{kind}{n}": size for kind, size in (("x", 8), ("w", 4)) for n in range(31)}

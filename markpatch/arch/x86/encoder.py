@@ -51,6 +51,10 @@ class X86Encoder(Encoder):
         super().__init__(decoder)
         self._jump_opcode, self._call_opcode = self.fixed("jmp 0x1000")[0], self.fixed("call 0x1000")[0]
 
+    def with_number(self, template: str, number: int) -> bytes:
+        """Return a fixed instruction with another number in its last four bytes."""
+        return self.fixed(template)[:-4] + (number & 0xFFFFFFFF).to_bytes(4, "little")
+
     def _branch(self, opcode: bytes, size: int, source: int, target: int) -> bytes:
         """Return a branch that consists of an opcode and a distance of `size` bytes."""
         try:
@@ -245,10 +249,6 @@ class _I386Encoder(X86Encoder):
         adjust = self.with_number("lea eax, [eax + 0x10000000]", address - at - len(_PUSH_PC))
         before, after = ("push eax", "mov eax, dword ptr [esp + 4]"), ("mov dword ptr [esp + 4], eax", "pop eax")
         return b"".join([_PUSH_PC, *map(self.fixed, before), adjust, *map(self.fixed, after)])
-
-    def with_number(self, template: str, number: int) -> bytes:
-        """Return a fixed instruction with another number in its last four bytes."""
-        return self.fixed(template)[:-4] + (number & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 BITS_64, BITS_32 = _Amd64Encoder(decoder.BITS_64), _I386Encoder(decoder.BITS_32)

@@ -19,6 +19,18 @@ from markpatch.arch.x86.encoder import BITS_32, BITS_64, X86Encoder
 from markpatch.arch.x86.operands import HIGH_BYTES, REGISTERS
 
 _VECTORS = tuple(f"xmm{number}" for number in range(16))
+SAVED_IN_64_BITS = (
+    *(f"r{n}" for n in range(15, 7, -1)),
+    "rdi",
+    "rsi",
+    "rdx",
+    "rcx",
+    "rbx",
+    "rbp",
+    "return",
+    "rax",
+    "flags",
+)
 _SAVED_ACCUMULATOR = SavedAt(0, 0)  # DWARF gives it the number 0
 
 
@@ -77,7 +89,7 @@ class _X86Stubs(ProbeStubs):
         stub.jump(back)
 
     def _call(self, stub: StubTemplate) -> None:
-        """Append the call of markpatch_enter. The flags must already have been pushed."""
+        """Append the call of markpatch_enter. The word for the flags must already be on the stack."""
         pushed = self.red_zone + 2 * self.isa.pointer_size
         stub.pushed(pushed - self.isa.pointer_size)
         stub.put(self.pushes[1])
@@ -95,7 +107,8 @@ class _X86Stubs(ProbeStubs):
 class _Amd64Stubs(_X86Stubs):
     """The x86-64 stub, which first steps over the red zone."""
 
-    order = (*(f"r{n}" for n in range(15, 7, -1)), "rdi", "rsi", "rdx", "rcx", "rbx", "rbp", "return", "rax", "flags")
+    order = SAVED_IN_64_BITS
+    can_record = True
     convention = CallingConvention(
         8,
         "rsp",
@@ -136,6 +149,18 @@ class _Amd64Stubs(_X86Stubs):
         stub.put("lea rsp, [rsp - 0x80]")
         stub.pushed(self.red_zone)
         stub.put("pushfq")
+        self._call_and_leave(stub)
+
+    def recording_template(self, load_bias: int | None) -> StubTemplate:
+        """Return a template that only leaves a word for the flags. The recording stub saves them, if it must."""
+        stub = StubTemplate(self.encoder, load_bias)
+        stub.pushed(0)
+        stub.put("lea rsp, [rsp - 0x88]")
+        self._call_and_leave(stub)
+        stub.end_frame()
+        return stub
+
+    def _call_and_leave(self, stub: StubTemplate) -> None:
         self._call(stub)
         stub.pushed(self.red_zone + 8)
         stub.put("lea rsp, [rsp + 0x88]")

@@ -12,7 +12,7 @@ from markpatch.elf.file import ElfFile
 from markpatch.elf.headers import PT_TLS
 from markpatch.elf.relocations import DT_NEEDED, DT_PLTGOT
 from markpatch.elf.symbols import STT_FUNC, STT_TLS
-from markpatch.elf.unwind import DebugFrame, debug_frames
+from markpatch.elf.unwind import debug_frames
 from markpatch.layouts.dispatcher import FileStruct
 from markpatch.native.blocks import DISPATCHER, block_for
 from markpatch.patching.target import ScratchRegion
@@ -68,12 +68,9 @@ def copy_block(block: ElfFile, region: ScratchRegion, facts: FileFacts) -> int:
     base = region.add_code(block.contents_named(".text"), _PAGE)
     region.rewrite_code(base, pack_facts(facts, base))
     functions = block_functions(block, base)
-    for entry in _frames_of(block):
-        frame = FrameRules(
-            base + entry.start, base + entry.end, entry.rules, entry.return_column, entry.code_unit, entry.data_unit
-        )
-        is_entry = frame.start == functions["enter"].start
-        region.add_frame(frame._replace(is_dispatcher_entry=True) if is_entry else frame)
+    for frame in block_frames(block):
+        is_entry = base + frame.start == functions["enter"].start
+        region.add_frame(frame._replace(start=base + frame.start, end=base + frame.end, is_dispatcher_entry=is_entry))
     for name, code in functions.items():
         region.add_symbol(f"markpatch_{name}", code.start, len(code))
     return base
@@ -93,8 +90,12 @@ def _functions_of(block: ElfFile) -> dict[str, range]:
 
 
 @functools.lru_cache(maxsize=8)
-def _frames_of(block: ElfFile) -> list[DebugFrame]:
-    return list(debug_frames(block))
+def block_frames(block: ElfFile) -> list[FrameRules]:
+    """Return the unwind rules of each function of a block, as if that were at address 0."""
+    return [
+        FrameRules(entry.start, entry.end, entry.rules, entry.return_column, entry.code_unit, entry.data_unit)
+        for entry in debug_frames(block)
+    ]
 
 
 def pack_facts(facts: FileFacts, base: int) -> bytes:

@@ -23,6 +23,7 @@ _ALIGNMENT = 8  # The sizes of the head and of an operand are multiples of this.
 _HEAD_SIZE, _OPERAND_SIZE = ctypes.sizeof(SiteStruct), ctypes.sizeof(OperandStruct)
 _MARKER, _FORMAT = SiteStruct.marker.offset, SiteStruct.format.offset
 _POINT, _FIELD_NAMES = SiteStruct.point.offset, SiteStruct.field_names.offset
+_STUB_STATE = SiteStruct.stub_state.offset
 
 
 class _Template(NamedTuple):
@@ -44,19 +45,27 @@ class SiteWriter:
         self._template = functools.cache(self._new_template)
 
     def write(
-        self, keys: Sequence[ProbeKey], points: Sequence[ProbePoint], markers: Mapping[ProbeKey, int]
+        self,
+        keys: Sequence[ProbeKey],
+        points: Sequence[ProbePoint],
+        markers: Mapping[ProbeKey, int],
+        stub_states: Sequence[int] = (),
     ) -> list[int]:
         """Add the descriptor of each point, and return their addresses.
 
-        `keys` are the points' probes, and `markers` has the address of each probe's struct markpatch_marker.
+        `keys` are the points' probes, and `markers` has the address of each probe's struct markpatch_marker. If
+        the points have recording stubs, `stub_states` has the address of each one's struct stub_state.
         """
         templates = [
-            self._template(key.kind, point.isa, point.fields, point.format, point.is_followed_jump)
+            self._template(key.kind, point.isa, point.fields, point.format, point.is_followed_jump, bool(stub_states))
             for key, point in zip(keys, points, strict=True)
         ]
-        first, data, addresses = self._region.next_address(_ALIGNMENT), bytearray(), []
+        first, data = self._region.next_address(_ALIGNMENT), bytearray()
+        addresses: list[int] = []
         for key, point, (site, operands, paths, format, names) in zip(keys, points, templates, strict=True):
             at = first + len(data)
+            if stub_states:
+                site.stub_state = stub_states[len(addresses)] - at - _STUB_STATE
             addresses.append(at)
             site.marker, site.point = markers[key] - at - _MARKER, point.address - at - _POINT
             site.format, site.field_names = format - at - _FORMAT, names - at - _FIELD_NAMES
@@ -73,13 +82,20 @@ class SiteWriter:
         return addresses
 
     def _new_template(
-        self, kind: ProbeKind, isa: IsaName, fields: tuple[Field, ...], format: str, is_followed_jump: bool
+        self,
+        kind: ProbeKind,
+        isa: IsaName,
+        fields: tuple[Field, ...],
+        format: str,
+        is_followed_jump: bool,
+        has_recording_stub: bool,
     ) -> _Template:
         head = SiteStruct(kind=kind, is_followed_jump=is_followed_jump, count=len(fields))
         head.stack_pointer = STUBS[isa].stack_pointer
+        may_be_quick = self._is_in_process and not has_recording_stub  # What fails that stub's tests would fail again.
         if all(map(_is_plain, fields)):
-            head.access = dispatcher.SITE_QUICK if self._is_in_process else dispatcher.SITE_PLAIN
-        elif self._is_in_process and all(map(_is_integer_or_whole_string, fields)):
+            head.access = dispatcher.SITE_QUICK if may_be_quick else dispatcher.SITE_PLAIN
+        elif may_be_quick and all(map(_is_integer_or_whole_string, fields)):
             head.access = dispatcher.SITE_QUICK
         is_relative = any(field.location and field.location.flags & dispatcher.OPERAND_RELATIVE for field in fields)
         operands, paths = None if is_relative else _operands(fields, 0), list(map(_path, fields))

@@ -8,10 +8,11 @@ from markpatch.layouts.abi import MARKPATCH_WISH_OFF
 from markpatch.layouts.dispatcher import DISPATCHER_STATE_SIZE
 from markpatch.layouts.tracing_agent import SemaphoreListItemsStruct, SemaphoreListStruct
 from markpatch.model import Semaphore
-from markpatch.native.blocks import DISPATCHER
+from markpatch.native.blocks import DISPATCHER, TRACING_AGENT
 from markpatch.patching.payloads.probes import ProbePlan
 from markpatch.patching.probes.dispatcher import FileFacts, block_functions, copy_block
 from markpatch.patching.probes.marker_structs import marker_size, write_markers
+from markpatch.patching.probes.recording_stubs import RecordingStubs
 from markpatch.patching.probes.stubs import apply_probes
 from markpatch.patching.steps import Write
 from markpatch.probes.keys import ProbeKey
@@ -44,13 +45,14 @@ class PatchSetWriter:
             self._new.pop(key, None)
         self._semaphores = [probe.semaphores for probe in self._new.values()]
         self._sizes = self._control_sizes()
+        self._recording = RecordingStubs(planned, lambda: cache.block(TRACING_AGENT, module.architecture, module.path))
         spare = self._code_for_leaving()
-        self.region = reserve(sum(self._sizes), self._code_size() + spare)
+        self.region = reserve(sum(self._sizes) + self._recording.data_size, self._code_size() + spare)
         self.region.spare_code = spare
 
     def _code_size(self) -> int:
         texts = sum(4 * (len(key.name) + len(key.format or "")) for key in self._planned.probes)
-        return texts + _CODE_FOR_A_POINT * len(self._planned.jumps)
+        return texts + _CODE_FOR_A_POINT * len(self._planned.jumps) + self._recording.code_size
 
     def _code_for_leaving(self) -> int:
         """Return the space to keep for the patch set that follows this one, and has only the hooks for unwinders.
@@ -91,10 +93,15 @@ class PatchSetWriter:
         dispatcher = self._dispatcher_in_reach() or self._add_dispatcher(self._dispatcher)
         controls = self._add_controls()
         markers = {key: control.address for key, control in controls.items()}
-        applied = apply_probes(self._planned, self.region, dispatcher.enter, markers, is_running=True).plan
+        self.region.allot_data(self._recording.data_size)
+        applied = apply_probes(
+            self._planned, self.region, dispatcher.enter, markers, is_running=True, recording=self._recording
+        ).plan
         writes = [*relay_unwind_rules(self._file, self.region), *applied.diversions]
         plan, patches = self._planned.plan, self._earlier.live_patches
-        patch_set = PatchSet(controls, writes, plan.resume_points, dispatcher, live_patches=patches)
+        patch_set = PatchSet(
+            controls, writes, plan.resume_points, dispatcher, live_patches=patches, recording_stubs=self._recording.code
+        )
         if patches:
             from markpatch.targets.process.live_patches.views import as_in_module
 

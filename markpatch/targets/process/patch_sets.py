@@ -57,6 +57,7 @@ class PatchSet(NamedTuple):
     is_outdated: bool = False  # its sites are an earlier release's, and only that release's tracing agent reads them
     live_patches: tuple[str, ...] = ()  # those that the module had, and that it was planned for
     points_in_patches: frozenset[int] = frozenset()  # more resume points, which are inside those patches' writes
+    recording_stubs: range = range(0)  # where those are; only `record_of` needs it
 
 
 class Listeners(NamedTuple):
@@ -109,6 +110,7 @@ def record_of(module: Module, patch_set: PatchSet) -> Record:
         "exits": list(patch_set.resume_points),
         "patches": patch_set.live_patches,
         "patched_exits": sorted(patch_set.points_in_patches),
+        "recording_stubs": [module.bias + patch_set.recording_stubs.start, len(patch_set.recording_stubs)],
     }
 
 

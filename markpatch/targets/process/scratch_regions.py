@@ -115,6 +115,12 @@ class ProcessRegion(ScratchRegion):
         """The run-time address of each `struct added_code`. The oldest regions have none."""
         return [record["unwind"] for record in self.records if "unwind" in record]
 
+    @property
+    def recording_stubs(self) -> list[range]:
+        """The run-time addresses of each patch set's recording stubs, which use the memory of a trace."""
+        extents = (record["recording_stubs"] for record in self.records if "recording_stubs" in record)
+        return [range(start, start + size) for start, size in extents if size]
+
     def has_free(self, data_size: int, code_size: int) -> bool:
         """Return whether so much more fits. An outdated region takes nothing, as its sites have an older layout."""
         if self.is_outdated:

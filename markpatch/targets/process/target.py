@@ -270,7 +270,7 @@ class ProcessTarget(Target):
     def _stop_in_helper(self, action: Callable[[list[Tracee]], T], resumer: CallResumer) -> T:
         return self.in_helper(lambda: while_stopped(self.process.pid, action, self._patience, resumer))
 
-    def has_parked_frame(self, code: range) -> bool:
+    def has_parked_frame(self, code: Sequence[range]) -> bool:
         """After `while_stopped`: return whether a signal frame on none of the threads' stacks leads into some code."""
         return has_parked_frame(self.process, code, self._stack_pointers)
 

@@ -187,9 +187,14 @@ class TracingAgent:
             self._target.check_remote_calls()
         except DeniedError:
             return
-        if self._retire(ended) and not self._target.has_parked_frame(self._region.span):
+        if self._retire(ended) and not self._target.has_parked_frame(self._recording_code):
             with contextlib.suppress(DeniedError):
                 self._target.call_remotely(lambda thread: self._call(thread, "leave", self.state.new_call()))
+
+    @functools.cached_property
+    def _recording_code(self) -> list[range]:
+        """The run-time addresses of all the code that uses a session: the agent's own, and the recording stubs."""
+        return [self._region.span, *(code for region in self._target.regions for code in region.recording_stubs)]
 
     def _retire(self, sessions: Sequence[AgentSession]) -> bool:
         """Take sessions out of their slots. Return whether every thread has been seen outside a hit since then."""
@@ -210,9 +215,9 @@ class TracingAgent:
         return False
 
     def _is_in_hit(self, position: Position) -> bool:
-        """Return whether a thread is in the agent, or in the vDSO's clock or __errno_location on its behalf."""
+        """Return whether a thread is in the agent or a recording stub, or in a function that the agent has called."""
         region = self._region
-        if position.pc in region.span or position.sp in region.span:
+        if any(position.pc in code for code in self._recording_code) or position.sp in region.span:
             return True
         mapping = self._process.mapping_at(position.pc)
         is_in_vdso = mapping is not None and mapping.path == "[vdso]"

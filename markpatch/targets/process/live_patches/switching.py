@@ -189,7 +189,7 @@ class PatchSwitch:
 
     def _check_none_parked(self, code: list[range], tracees: Sequence[Tracee]) -> None:
         stack_pointers = [tracee.registers(self._process.architecture)["sp"] for tracee in tracees]
-        if any(has_parked_frame(self._process, span, stack_pointers) for span in code):
+        if code and has_parked_frame(self._process, code, stack_pointers):
             raise RefusedError(f"{self._target.name}: a coroutine was interrupted in the code that changes; try again")
 
 

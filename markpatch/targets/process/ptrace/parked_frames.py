@@ -7,7 +7,7 @@ that, anywhere in the process's memory. The interrupted code goes on from there 
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from markpatch.targets.process.modules import Process
 from markpatch.targets.process.procfs.maps import MemoryMapping, blocked_call, threads_of
@@ -68,7 +68,7 @@ class ParkedFrames:
         return range(max(page - _NEIGHBOURHOOD, mapping.start), min(page + _NEIGHBOURHOOD, mapping.end))
 
 
-def has_parked_frame(process: Process, code: range, stack_pointers: Iterable[int]) -> bool:
+def has_parked_frame(process: Process, code: Sequence[range], stack_pointers: Iterable[int]) -> bool:
     """Return whether a frame that leads into some code is on none of the threads' stacks.
 
     `stack_pointers` are those of the threads that were stopped just now. Frames that are no longer in use stay behind
@@ -82,7 +82,8 @@ def has_parked_frame(process: Process, code: range, stack_pointers: Iterable[int
     stacks = [_stack_around(process, sp) for sp in {*stack_pointers, *(call.sp for call in calls if call)}]
     for frame in _frames_in(process, used):
         is_in_place = 0 < frame.sp - frame.saved_at < _NEAR_FRAME
-        if frame.pc in code and is_in_place and not any(frame.saved_at in stack for stack in stacks):
+        leads_there = any(frame.pc in span for span in code)
+        if leads_there and is_in_place and not any(frame.saved_at in stack for stack in stacks):
             return True
     return False
 
