@@ -66,6 +66,10 @@ fuzz: $(VENV)/developing
 		$$($(BIN)/python -c "$(CAPSTONE) print(*header_flags())") fixtures/index/fuzz_index.c \
 		c_src/index/*.c c_src/index/arch/*.c build/libcapstone.so.5 -o build/fuzz_index
 	cd build && LD_LIBRARY_PATH=. ./fuzz_index -max_total_time=$(SECONDS_EACH) -max_len=2048 -verbosity=0
+	gcc -g -O1 -shared -fPIC -fno-strict-aliasing -fsanitize=address,undefined -fno-sanitize-recover \
+		c_src/drain/*.c -o build/sanitized_drain.so
+	cd tests && LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		../$(BIN)/python -m fuzzing.sanitized_drain ../build/sanitized_drain.so $$(date +%s) $$((20 * $(SECONDS_EACH)))
 
 # Debian's python3 has no pip of its own until python3-venv is installed. A system pip can stand in.
 $(BIN)/pip:

@@ -1,4 +1,4 @@
-"""Shell-style patterns over marker names (docs/command-line.md). c_src/runtime/glob.c must agree with this module.
+"""Shell-style patterns over marker names (docs/command-line.md). c_src/shared/glob.h must agree with this module.
 
 fnmatch is not used because Python's and C's differ on `[^a]` and on classes such as `[[:digit:]]`.
 """

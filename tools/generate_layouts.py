@@ -29,7 +29,8 @@ HEADERS = {
     "tracing_agent": ["tracing_agent/tracing_agent.h"],
     "recording_stubs": ["tracing_agent/recording_stubs.h"],
     "index": ["index/index.h"],
-    "drain": ["drain/drain.h", "shared/span_names.h"],
+    "drain": ["drain/drain.h", "drain/printing.h", "shared/span_names.h"],
+    "condition": ["drain/condition.h"],
 }
 
 

@@ -101,16 +101,32 @@ enum { WIDEST = 4096 };   /* the largest width or precision */
 enum { LONGEST = 65536 }; /* the most bytes of one event's text */
 enum { ERROR_NAMES = 256 };
 
-/* The job of writing a line for each of some events. It can go on once the output has been emptied. */
-struct rendering {
-    const char *const *error_names; /* by errno; ERROR_NAMES of them */
-    const struct event *next;
-    uint32_t left;              /* events */
-    uint32_t has_heads;         /* Each text comes after its time, its thread and its name. */
-    uint32_t capacity, written; /* bytes of the output */
-    uint32_t lines, odd_lines;
-    uint32_t *ends; /* of each line, after its newline */
-    uint32_t *odd;  /* the indexes of the lines that have more than printable ASCII */
+/* growing.h: a buffer of events, or of other items, that grows as it needs to. One of zeros is empty. */
+
+struct growing {
+    char *data; /* from malloc */
+    size_t size, capacity, count;
+};
+
+/* entry_values.c: returns that get the named values of their entries. */
+
+enum { JOINED, JOINING_ASKS, JOINING_NO_MEMORY };
+
+/* What becomes of a return of some type, if its call has begun with an event of the type `first_entry`. */
+struct join {
+    uint64_t carried;      /* a bit for each value that it takes over from that; 0 if it stays as it is */
+    int32_t first_entry;   /* NONE ends a list of these */
+    uint32_t joined_entry; /* its new type */
+};
+
+/* The job of copying some events. It can go on once the join that it has asked for is in `joins`. */
+struct joining {
+    struct pairing *pairing;
+    const struct event_type *const *types;
+    const struct join *const *joins; /* by the entry of a return: a list, or null */
+    const struct event *next, *end;
+    struct growing *out;
+    uint32_t first_entry, last_entry; /* after JOINING_ASKS, the two types that have no join yet */
 };
 
 /* pairing.h: spans. */

@@ -35,23 +35,15 @@ DRAIN_PUBLIC int drain_pair(struct pairing *pairing, const struct event_type *co
         struct span_key key = key_of(pairing, types, event);
         uint32_t role = role_of(pairing, event)->kind;
         struct open_span *span;
-        bool is_forgotten;
 
+        for (; (span = span_to_give_up(pairing, &key, event)); release_span(pairing, span))
+            given_up[given_up_count++] = (struct given_up){index, span->start.begun->number};
         if (role == ROLE_BEGINS) {
-            if ((span = displaced_span(pairing, &key, &is_forgotten))) {
-                given_up[given_up_count++] = (struct given_up){index, span->start.begun->number};
-                pairing->state.forgotten += is_forgotten;
-                release_span(pairing, span);
-            }
             if (!begin_span(pairing, &key, event))
                 return -1;
             spans[index] = pairing->begun_count;
         } else if (role == ROLE_ENDS && (span = span_find(&pairing->table, &key))) {
             spans[index] = span->start.begun->number;
-            release_span(pairing, span);
-        }
-        while (is_gap(event) && (span = span_in_gap(pairing, event))) {
-            given_up[given_up_count++] = (struct given_up){index, span->start.begun->number};
             release_span(pairing, span);
         }
     }

@@ -1,6 +1,7 @@
 /* The tool's table of open spans (shared/spans.h), for the events of all threads. It keeps a copy of each first event.
  *
- * tally.c uses these functions for `stat`, and pairing.c offers them to Python for --where, the tree and the timeline.
+ * tally.c uses these functions for `stat`, selection.c for --where, tree.c for --tree and entry_values.c for returns.
+ * pairing.c offers them to Python, for the timeline.
  */
 #ifndef MARKPATCH_PAIRING_H
 #define MARKPATCH_PAIRING_H
@@ -30,6 +31,7 @@ struct begun {
     uint64_t number; /* Spans are numbered from 1, in the order in which they begin. */
     uint64_t call;
     uint32_t stem, slot; /* `slot` is its index in the table */
+    int verdict;         /* that of --where on its first event; only selection.c sets this */
 };
 
 /* What the table keeps of a span's first event. */
@@ -149,6 +151,20 @@ static inline struct open_span *span_in_gap(struct pairing *pairing, const struc
     return NULL;
 }
 
+/* Returns a span that must be given up at an event with this key, or null. Release it, and then ask again. */
+static inline struct open_span *span_to_give_up(struct pairing *pairing, const struct span_key *key,
+                                                const struct event *event)
+{
+    struct open_span *span;
+    bool is_forgotten;
+
+    if (role_of(pairing, event)->kind != ROLE_BEGINS)
+        return is_gap(event) ? span_in_gap(pairing, event) : NULL;
+    span = displaced_span(pairing, key, &is_forgotten);
+    pairing->state.forgotten += is_forgotten;
+    return span;
+}
+
 /* Opens a span. Returns false if there is no memory. */
 static inline bool begin_span(struct pairing *pairing, const struct span_key *key, const struct event *event)
 {
@@ -168,7 +184,7 @@ static inline bool begin_span(struct pairing *pairing, const struct span_key *ke
         for (uint32_t index = 0; index < table->end; index++)
             table->slots[index].start.begun->slot = index;
     }
-    *begun = (struct begun){thread->newest, NULL, thread, ++pairing->begun_count, key->call, key->stem, table->end};
+    *begun = (struct begun){thread->newest, NULL, thread, ++pairing->begun_count, key->call, key->stem, table->end, 0};
     copy_words(first_event(begun), event, event->size);
     if (thread->newest)
         thread->newest->newer = begun;
@@ -180,6 +196,12 @@ static inline bool begin_span(struct pairing *pairing, const struct span_key *ke
     span_open(table);
     pairing->state.open_count++;
     return true;
+}
+
+/* Returns the span that begin_span has just opened. */
+static inline struct begun *newest_span(struct pairing *pairing)
+{
+    return pairing->table.slots[pairing->table.end - 1].start.begun;
 }
 
 /* Closes a span that has ended or has been given up. */

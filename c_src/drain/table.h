@@ -104,6 +104,19 @@ static inline void *table_add(struct table *table, const uint64_t *key, size_t s
     return entry->key + size;
 }
 
+/* Removes a value, whose key has `size` words. */
+static inline void table_remove(struct table *table, void *value, size_t size)
+{
+    struct table_entry *entry = (struct table_entry *)(void *)((uint64_t *)value - size) - 1;
+    struct table_entry **link = table_chain(table, entry->hash);
+
+    while (*link != entry)
+        link = &(*link)->next;
+    *link = entry->next;
+    free(entry);
+    table->count--;
+}
+
 /* Removes each value for which `lets_go` returns true. That function also frees whatever the value points to. */
 static inline void table_sweep(struct table *table, bool (*lets_go)(void *value, void *context), void *context)
 {

@@ -2,37 +2,16 @@
 #define _GNU_SOURCE
 #include <locale.h>
 #include <stdio.h>
-#include <string.h>
 
-#include "drain.h"
+#include "text.h"
 
 enum { LONGEST_FIELD = 2 * WIDEST }; /* of a floating-point number */
-
-static const char cut_mark[] = "...(cut)";
 
 /* A conversion's flags, width and precision, with each `*` replaced by its value. */
 struct field {
     unsigned flags;
     int width, precision;
 };
-
-/* The line that is being written. What does not fit before its end is left out. */
-struct line {
-    char *at, *end;
-};
-
-static inline void put(struct line *line, const void *text, size_t size)
-{
-    size = size < (size_t)(line->end - line->at) ? size : (size_t)(line->end - line->at);
-    memcpy(line->at, text, size);
-    line->at += size;
-}
-
-static inline void repeat(struct line *line, char character, long count)
-{
-    for (; count > 0 && line->at < line->end; count--)
-        *line->at++ = character;
-}
 
 /* Writes a number's digits backwards from `end`, and returns their start. Zero has no digits. */
 static inline char *digits_of(char *end, uint64_t value, char letter)
@@ -42,34 +21,20 @@ static inline char *digits_of(char *end, uint64_t value, char letter)
 
     for (; value && bits; value >>= bits)
         *--end = digits[value & ((1u << bits) - 1)];
-    for (; value >= 10; value /= 100) {
-        unsigned pair = (unsigned)(value % 100);
-
-        *--end = (char)('0' + pair % 10);
-        *--end = (char)('0' + pair / 10);
+    if (value) {
+        end -= digit_count(value);
+        write_digits(end, value, digit_count(value));
     }
-    if (value)
-        *--end = (char)('0' + value);
     return end;
 }
 
-/* Writes a number with at least `least` digits, and then the character `after`. */
-static void put_decimal(struct line *line, uint64_t value, long least, char after)
+static void put_padded(struct line *line, const struct field *field, const char *text, size_t size, bool has_cut_mark)
 {
-    char text[24], *end = text + sizeof text - 1, *start = digits_of(end, value, 'u');
-
-    *end = after;
-    repeat(line, '0', least - (end - start));
-    put(line, start, (size_t)(end + 1 - start));
-}
-
-static void put_padded(struct line *line, const struct field *field, const char *text, size_t size, bool is_cut)
-{
-    long padding = field->width - (long)size - (is_cut ? (long)sizeof cut_mark - 1 : 0);
+    long padding = field->width - (long)size - (has_cut_mark ? (long)sizeof CUT_MARK - 1 : 0);
 
     repeat(line, ' ', field->flags & PART_LEFT ? 0 : padding);
     put(line, text, size);
-    put(line, cut_mark, is_cut ? sizeof cut_mark - 1 : 0);
+    put(line, CUT_MARK, has_cut_mark ? sizeof CUT_MARK - 1 : 0);
     repeat(line, ' ', field->flags & PART_LEFT ? padding : 0);
 }
 
@@ -92,8 +57,7 @@ static void put_integer(struct line *line, const struct field *field, char lette
     if (padding > 0 && (field->flags & (PART_ZEROS | PART_LEFT)) == PART_ZEROS && field->precision == NONE)
         zeros += padding, padding = 0;
     repeat(line, ' ', field->flags & PART_LEFT ? 0 : padding);
-    for (long index = 0; index < prefix_size; index++)
-        repeat(line, prefix[index], 1);
+    put(line, prefix, (size_t)prefix_size);
     repeat(line, '0', zeros);
     put(line, start, (size_t)(end - start));
     repeat(line, ' ', field->flags & PART_LEFT ? padding : 0);
@@ -109,7 +73,7 @@ static void put_string(struct line *line, const struct field *field, const char 
     }
     while (field->flags & PART_LONG && most && most < size && (text[most] & 0xc0) == 0x80)
         most--; /* a wide character is written whole or not at all */
-    put_padded(line, field, text, size < most ? size : most, value & TRACE_CUT_STRING && most > size);
+    put_padded(line, field, text, size < most ? size : most, is_cut(value) && most > size);
 }
 
 static void put_character(struct line *line, const struct field *field, uint64_t value)
@@ -136,7 +100,7 @@ static void put_error(struct line *line, const struct field *field, const char *
         put_integer(line, field, 'd', code);
 }
 
-static void put_real(struct line *line, const struct field *field, char letter, double value)
+static void put_real_by_printf(struct line *line, const struct field *field, char letter, double value)
 {
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0), before = uselocale(plain);
     char format[12] = "%", *at = format + 1, text[LONGEST_FIELD];
@@ -155,6 +119,14 @@ static void put_real(struct line *line, const struct field *field, char letter, 
     uselocale(before);
     if (plain)
         freelocale(plain);
+}
+
+static void put_real(struct line *line, const struct field *field, char letter, double value)
+{
+    bool is_plain = letter == 'f' && !field->flags && !field->width;
+
+    if (!is_plain || !put_fixed(line, value, field->precision == NONE ? 6 : (unsigned)field->precision))
+        put_real_by_printf(line, field, letter, value);
 }
 
 /* Returns the type letter of an argument, or '?' if the event has no such argument. */
@@ -181,30 +153,38 @@ static bool take_amount(const struct event_type *type, const struct event *event
     return true;
 }
 
+static uint64_t value_of_label(const struct label *label)
+{
+    return label->low | (uint64_t)label->high << 32;
+}
+
+const struct label *find_label(const struct label *labels, uint32_t count, uint64_t value)
+{
+    for (uint32_t half; count > 1; count -= half) {
+        half = count / 2;
+        labels += value_of_label(labels + half) <= value ? half : 0;
+    }
+    return count && value_of_label(labels) == value ? labels : NULL;
+}
+
 /* Writes the name of an enumeration's value. Returns false if it has none. */
 static bool put_label(struct line *line, const struct event_type *type, const struct part *part, uint64_t value)
 {
-    const struct label *label = (const void *)text_at(type, part->labels_at);
+    const struct label *label = find_label((const void *)text_at(type, part->labels_at), part->label_count, value);
 
-    for (uint32_t count = part->label_count, half; count > 1; count -= half) {
-        half = count / 2;
-        label += (label[half].low | (uint64_t)label[half].high << 32) <= value ? half : 0;
-    }
-    if ((label->low | (uint64_t)label->high << 32) != value)
-        return false;
-    put(line, text_at(type, label->text_at), label->text_size);
-    return true;
+    if (label)
+        put(line, text_at(type, label->text_at), label->text_size);
+    return label;
 }
 
 /* Writes one conversion. Returns false if a value that it needs is missing, or of another type. */
-static bool convert(struct line *line, const struct rendering *job, const struct event_type *type,
-                    const struct part *part)
+static bool convert(struct line *line, const struct event_type *type, const struct event *event,
+                    const struct part *part, const char *const *error_names)
 {
-    const struct event *event = job->next;
     struct field field = {part->flags, part->width, part->precision};
     char letter = (char)part->letter, lower = letter | 0x20, code = code_of(type, part->value);
     uint64_t value = code == '?' ? 0 : event->values[part->value];
-    double real;
+    double real = code == 'd' ? real_of(value) : 0;
 
     if ((part->width_value != NONE && !take_amount(type, event, part->width_value, &field.width)) ||
         (part->precision_value != NONE && !take_amount(type, event, part->precision_value, &field.precision)))
@@ -221,7 +201,6 @@ static bool convert(struct line *line, const struct rendering *job, const struct
         return code == 's';
     }
     if (lower == 'a' || (lower >= 'e' && lower <= 'g')) {
-        memcpy(&real, &value, sizeof real);
         if (code == 'd' || is_integer(code))
             put_real(line, &field, letter, code == 'd' ? real : code == 'Q' ? (double)value : (double)(int64_t)value);
         return code == 'd' || is_integer(code);
@@ -233,7 +212,7 @@ static bool convert(struct line *line, const struct rendering *job, const struct
     if (letter == 'c')
         put_character(line, &field, value);
     else if (letter == 'm')
-        put_error(line, &field, job->error_names, value);
+        put_error(line, &field, error_names, value);
     else if (letter == 'p' && !value)
         put_padded(line, &field, "(nil)", 5, false);
     else /* a numbered argument may serve conversions of several sizes and signs */
@@ -241,51 +220,47 @@ static bool convert(struct line *line, const struct rendering *job, const struct
     return true;
 }
 
-/* Writes the start of a line: the time, PID/TID and the probe's name. */
-static void put_head(struct line *line, const struct event_type *type, const struct event *event)
+/* Writes a conversion like a bare %d or %lu, which most are, by a short way. Returns false if it is any other. */
+static inline bool convert_bare_decimal(struct line *line, const struct event_type *type, const struct event *event,
+                                        const struct part *part)
 {
-    put_decimal(line, event->time_ns / 1000000000, 1, '.');
-    put_decimal(line, event->time_ns % 1000000000, 9, ' ');
-    put_decimal(line, event->pid % (1u << PID_BITS), 1, '/');
-    put_decimal(line, event->tid, 1, ' ');
-    put(line, text_at(type, type->name_at), type->name_size);
+    bool is_bare = !(part->flags & ~PART_LONG) && !part->width && part->precision == NONE &&
+                   part->width_value == NONE && part->precision_value == NONE && !part->label_count;
+
+    if (!is_bare || (part->letter != 'd' && part->letter != 'u') || !is_integer(code_of(type, part->value)))
+        return false;
+    if (part->letter == 'd')
+        put_signed(line, (int64_t)narrow(event->values[part->value], part->integer_size, true));
+    else
+        put_unsigned(line, narrow(event->values[part->value], part->integer_size, false));
+    return true;
 }
 
-/* Returns whether a text is all printable ASCII. */
-static bool is_plain(const char *text, const char *end)
+size_t format_event(char *to, const struct event_type *type, const struct event *event, const char *const *error_names)
 {
-    unsigned char others = 0;
+    struct line line = {to, to + LONGEST};
 
-    for (; text < end; text++)
-        others |= (unsigned char)(*text - ' ') > '~' - ' ';
-    return !others;
-}
-
-/* Writes a line for each event, while `out` has space for one more. */
-DRAIN_PUBLIC void drain_render(struct rendering *job, const struct event_type *const *types, char *out)
-{
-    for (; job->left; job->left--, job->next = next_event(job->next)) {
-        const struct event_type *type = types[entry_of(job->next)];
-        struct line line = {out + job->written, out + job->capacity - 1};
-        char *start = line.at;
-        bool may_be_cut;
-
-        if (job->written == job->capacity)
-            return;
-        if (job->has_heads)
-            put_head(&line, type, job->next);
-        if (!(may_be_cut = line.end - line.at < LONGEST))
-            line.end = line.at + LONGEST;
-        for (const struct part *part = type->parts; part < type->parts + type->part_count; part++) {
-            put(&line, text_at(type, part->text_at), part->text_size);
-            if (part->letter && !convert(&line, job, type, part))
-                put(&line, "(?)", 3);
-        }
-        if (may_be_cut && line.at == line.end)
-            return;
-        if (!is_plain(start, line.at))
-            job->odd[job->odd_lines++] = job->lines;
-        *line.at++ = '\n';
-        job->ends[job->lines++] = job->written = (uint32_t)(line.at - out);
+    for (const struct part *part = type->parts, *end = part + type->part_count; part < end; part++) {
+        put(&line, text_at(type, part->text_at), part->text_size);
+        if (!part->letter || convert_bare_decimal(&line, type, event, part))
+            continue;
+        if (!convert(&line, type, event, part, error_names))
+            put_word(&line, "(?)");
     }
+    return (size_t)(line.at - to);
+}
+
+/* Writes the texts of events one after another, while `out` has space for the longest that there can be.
+ *
+ * `ends` gets the offset at which each ends. Returns how many it has written. */
+DRAIN_PUBLIC size_t drain_format(const struct event_type *const *types, const struct event **next, size_t count,
+                                 const char *const *error_names, char *out, size_t capacity, uint32_t *ends)
+{
+    size_t done = 0;
+
+    for (size_t size = 0; done < count && capacity - size >= LONGEST; *next = next_event(*next)) {
+        size += format_event(out + size, types[entry_of(*next)], *next, error_names);
+        ends[done++] = (uint32_t)size;
+    }
+    return done;
 }

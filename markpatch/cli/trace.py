@@ -14,7 +14,7 @@ from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, o
 from markpatch.cli.common.trace_output import NoticePrinter, open_output, run_to_end
 from markpatch.progress import working
 from markpatch.tracing.output.destination import OutputKind
-from markpatch.tracing.output.lines import JsonWriter, TextWriter, Writer
+from markpatch.tracing.output.lines import TextWriter, Writer
 
 _PATIENCE = 0.1  # seconds without an event, after which the tree shows a call as open
 
@@ -60,7 +60,11 @@ def _writer(kind: str, stream: TextIO, trace: markpatch.Trace) -> Writer:
         from markpatch.tracing.output.tree import TreeWriter
 
         return TreeWriter(stream, trace.has_stacks, trace.recorded_names, trace.is_in_order)
-    return (JsonWriter if kind == "json" else TextWriter)(stream, trace.has_stacks)
+    if kind == "json":
+        from markpatch.tracing.output.json_lines import JsonWriter
+
+        return JsonWriter(stream, trace.has_stacks)
+    return TextWriter(stream, trace.has_stacks)
 
 
 def _write_events(trace: markpatch.Trace, kind: str, stream: TextIO, notices: NoticePrinter) -> None:

@@ -9,14 +9,17 @@ import ctypes
 import functools
 import struct
 import threading
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+import weakref
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import TYPE_CHECKING
 
 from markpatch.layouts.drain import (
     ENCODING_STRUCTS,
+    GROWING_STRUCTS,
+    JOINING_STRUCTS,
     LANE_STRUCTS,
     MERGING_STRUCTS,
-    RENDERING_STRUCTS,
+    PRINTING_STRUCTS,
     ROW_STRUCTS,
     TALLY_STATE_STRUCTS,
     FrameNameStruct,
@@ -36,8 +39,10 @@ DRAIN = "drain.so"
 EncodingStruct = ENCODING_STRUCTS[ctypes.sizeof(c_void_p)]
 LaneStruct = LANE_STRUCTS[ctypes.sizeof(c_void_p)]
 MergingStruct = MERGING_STRUCTS[ctypes.sizeof(c_void_p)]
-RenderingStruct = RENDERING_STRUCTS[ctypes.sizeof(c_void_p)]
 RowStruct = ROW_STRUCTS[ctypes.sizeof(c_void_p)]
+GrowingStruct = GROWING_STRUCTS[ctypes.sizeof(c_void_p)]
+JoiningStruct = JOINING_STRUCTS[ctypes.sizeof(c_void_p)]
+PrintingStruct = PRINTING_STRUCTS[ctypes.sizeof(c_void_p)]
 TallyStateStruct = TALLY_STATE_STRUCTS[ctypes.sizeof(c_void_p)]
 
 _LARGEST_KEPT = 16 << 20
@@ -54,8 +59,25 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, a
     "drain_add_lane": (None, (POINTER(MergingStruct), c_void_p, c_size_t)),
     "drain_merge": (c_int, (POINTER(MergingStruct), c_uint64, c_void_p)),
     "drain_sift": (c_size_t, (POINTER(SieveStruct), c_void_p, c_void_p, c_size_t, c_void_p)),
-    "drain_render": (None, (POINTER(RenderingStruct), c_void_p, c_void_p)),
-    "drain_encode": (ctypes.c_bool, (POINTER(EncodingStruct), c_void_p, c_void_p)),
+    "drain_encode": (c_bool, (POINTER(EncodingStruct), c_void_p, c_void_p)),
+    "drain_format": (c_size_t, (c_void_p, POINTER(c_void_p), c_size_t, c_void_p, c_void_p, c_size_t, c_void_p)),
+    "drain_print_text": (c_int, (POINTER(PrintingStruct),)),
+    "drain_print_json": (c_int, (POINTER(PrintingStruct),)),
+    "drain_print_tree": (c_int, (POINTER(PrintingStruct),)),
+    "drain_new_frames": (c_void_p, ()),
+    "drain_next_new_frame": (c_void_p, (c_void_p, POINTER(c_void_p), c_void_p)),
+    "drain_add_frame": (c_bool, (c_void_p, c_void_p, c_bool, c_char_p, c_size_t)),
+    "drain_free_frames": (None, (c_void_p,)),
+    "drain_new_tree": (c_void_p, (c_void_p, POINTER(GrowingStruct), c_bool)),
+    "drain_queue_steps": (c_bool, (c_void_p, c_void_p, c_void_p, c_size_t)),
+    "drain_take_steps": (c_bool, (c_void_p,)),
+    "drain_show_opening": (c_bool, (c_void_p,)),
+    "drain_end_tree": (c_bool, (c_void_p,)),
+    "drain_free_tree": (None, (c_void_p,)),
+    "drain_select": (c_bool, (c_void_p, c_void_p, c_size_t)),
+    "drain_select_unfinished": (c_bool, (c_void_p, c_uint64)),
+    "drain_join": (c_int, (POINTER(JoiningStruct),)),
+    "drain_free_growing": (None, (POINTER(GrowingStruct),)),
     "drain_pack": (c_size_t, (c_void_p, c_size_t, c_void_p)),
     "drain_unpack": (c_size_t, (c_void_p, c_size_t, c_size_t, c_void_p)),
     "drain_span_word": (c_void_p, (c_size_t,)),
@@ -97,6 +119,26 @@ def output_buffer(size: int) -> ctypes.Array[ctypes.c_char]:
     if buffer is None or len(buffer) < size:
         buffer = _scratch.buffer = ctypes.create_string_buffer(1 << size.bit_length())
     return buffer
+
+
+class GrowingBuffer:
+    """Owns a struct growing, to which the drain adds events or other items."""
+
+    def __init__(self) -> None:
+        self.struct = GrowingStruct()
+        weakref.finalize(self, drain().drain_free_growing, self.struct)
+
+    def take(self) -> tuple[bytes, int]:
+        """Empty the buffer, and return its bytes and how many items they are."""
+        taken = ctypes.string_at(self.struct.data, self.struct.size), self.struct.count
+        self.struct.size = self.struct.count = 0
+        return taken
+
+
+def check_memory(has_memory: object) -> None:
+    """Raise MemoryError if a function of the drain has returned false or null."""
+    if not has_memory:
+        raise MemoryError
 
 
 def address_of(data: bytes) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from markpatch.classes import dataclass
 from markpatch.dwarf.line_names import source_line
@@ -10,9 +10,11 @@ from markpatch.errors import MarkpatchError
 from markpatch.patching.selectors import Selector, parse_selector
 from markpatch.probes.keys import MOST_NAMED, ValueRequest
 from markpatch.tracing.events.fields import EventField
-from markpatch.tracing.filter.conditions import Condition
-from markpatch.tracing.filter.selection import Selection
 from markpatch.tracing.function_selector import FunctionSelector, parse_function
+
+if TYPE_CHECKING:
+    from markpatch.tracing.filter.conditions import Condition
+    from markpatch.tracing.filter.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Query:
     selectors: list[Selector]  # These come from -e.
     functions: list[FunctionSelector]  # These come from -f, and some may be source lines.
     where: str | None
-    condition: Condition | None  # This is `where`, parsed.
+    condition: "Condition | None"  # This is `where`, parsed.
     stack: bool
     request: ValueRequest  # This is what a function's probes are to read, for --show, --args, --where and --by.
     value_numbers: dict[str, int]  # The recorder knows each VALUE by its number.
@@ -84,9 +86,13 @@ class Query:
         tests = self.condition.tests() if self.condition else ()
         return self.shows_durations or any(test.field.name == "duration" for test in tests)
 
-    def selection(self, names: Callable[[], set[str]]) -> Selection | None:
+    def selection(self, names: Callable[[], set[str]]) -> "Selection | None":
         """Return the filter for --where, or None. `names` returns the names of the events that are being recorded."""
-        return Selection(self.condition, names) if self.condition else None
+        if self.condition is None:
+            return None
+        from markpatch.tracing.filter.selection import Selection
+
+        return Selection(self.condition, names)
 
 
 def _distinct(texts: list[str]) -> tuple[tuple[str, ...], dict[str, int]]:

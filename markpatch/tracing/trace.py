@@ -10,10 +10,11 @@ from markpatch.layouts.drain import MOST_SPANS_AT_ONCE
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.entry_values import EntryValues
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.filter.selection import Selection
 
 if TYPE_CHECKING:
     import subprocess
+
+    from markpatch.tracing.filter.selection import Selection
 
 _FORGOTTEN = f"more than {MOST_SPANS_AT_ONCE} spans were open at once, so --where has left out the ends of the oldest"
 _DOUBTED = f"--where has kept events that it could not judge, as a string is cut after {TRACE_MAX_STRING} bytes"
@@ -22,7 +23,7 @@ _DOUBTED = f"--where has kept events that it could not judge, as a string is cut
 class Trace(abc.ABC):
     """Iterates over events in time order. Leaving its `with` block detaches; a command then runs on."""
 
-    def __init__(self, notices: list[str], selection: Selection | None, count: int | None) -> None:
+    def __init__(self, notices: list[str], selection: "Selection | None", count: int | None) -> None:
         self.notices = notices  # These are messages for the user. The list grows as the trace goes on.
         self.process: subprocess.Popen[bytes] | None = None
         self.pids: list[int] = []
@@ -124,7 +125,7 @@ class Trace(abc.ABC):
                 self._end_early()
                 return
 
-    def _selected_batches(self, selection: Selection) -> Iterator[Batch]:
+    def _selected_batches(self, selection: "Selection") -> Iterator[Batch]:
         """Yield the events that pass --where, and last the beginnings of the spans that pass without having ended."""
         events = None
         for events in self._all_batches():
@@ -134,6 +135,6 @@ class Trace(abc.ABC):
             if selection.has_doubted:
                 self._notice(_DOUBTED)
             yield kept
-        if events is not None and (unfinished := selection.unfinished(self.ended_ns)):
+        if events is not None and (unfinished := selection.unfinished(events.event_types, self.ended_ns)):
             self._notice(f"spans that pass --where and were unfinished at the end of the trace: {len(unfinished)}")
-            yield Batch(events.event_types, b"".join(unfinished), len(unfinished))
+            yield unfinished

@@ -19,6 +19,7 @@ from support.tools import FIXTURES, ISAS, build, build_text, check, cli, fixture
 from support.tracing import WRITERS, GivenEventTypes
 
 import markpatch
+from fuzzing.events import filtered_events
 from fuzzing.mutation import jumble, mutate
 from markpatch.arch import ARCHITECTURES
 from markpatch.arch.operands import parse_operands
@@ -33,8 +34,8 @@ from markpatch.probes.values.syntax import parse_value, spelling_of
 from markpatch.targets.process.module_cache import ModuleCache
 from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.event_types import HEADER, EventType
-from markpatch.tracing.events.fields import Subject
 from markpatch.tracing.filter.parser import parse_where
+from markpatch.tracing.filter.selection import Selection
 from markpatch.tracing.recording import file_format as recording
 
 BUILDS = [
@@ -324,11 +325,11 @@ def conditions(_directory):
         r"\S+| ", r"""( ) ( ) == != < >= ~ = ' " \ * [ . - 0x 1 1e9 ms é arg0 arg99 ret name stack tid"""
     )
     pieces += [" and ", " or ", " not ", "arg0 == 1", "duration > 2us", "name ~ a*", "9" * 50]
-    event = Event(1, 2, 3, "a", "%s", (b"x",))
+    batch = GivenEventTypes({}).batch_of([Event(1, 2, 3, name, "%s", (b"x",)) for name in ("a_begin", "a_end")])
 
     def run(text):
         condition = parse_where(text)
-        return condition.verdict(Subject("a", event, event)), list(
+        return Selection(condition, lambda: {"a_begin", "a_end"}).keep(batch), list(
             condition.steps({test.field.name: 1 for test in condition.tests()})
         )
 
@@ -395,5 +396,6 @@ _MAKERS = (
     trace_buffers,
     recordings,
     conditions,
+    filtered_events,
 )
 TARGETS = {maker.__name__: maker for maker in _MAKERS}

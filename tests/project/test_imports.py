@@ -19,7 +19,7 @@ ON_DEMAND = (
     *("concurrent", "dataclasses", "decimal", "difflib", "gzip", "hashlib", "logging", "tempfile", "traceback"),
     *("markpatch.analysis.constant_scan", "markpatch.analysis.dataflow", "markpatch.analysis.unwinder_code"),
     *("markpatch.checks", "markpatch.compare", "markpatch.targets.objects", "markpatch.patching.switch"),
-    *("markpatch.tracing.filter.parser", "markpatch.tracing.control.channel_backend"),
+    *("markpatch.tracing.filter", "markpatch.tracing.control.channel_backend"),
     *("markpatch.analysis.earlier_probe", "markpatch.analysis.stripped_code", "markpatch.arch.arm.linking"),
     *("markpatch.targets.process.plain_libraries", "markpatch.targets.process.rebuilt_files"),
     "markpatch.targets.process.live_patches",

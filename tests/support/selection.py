@@ -34,6 +34,7 @@ ON_EVERY_ISA = {
 SLOW = {
     "trace_go_seccomp::each_way_to_install_one_is_found_without_symbols",
     "fuzz::no_traceback_hang_or_runaway_memory",
+    "random_traces::damaged_events_under_the_sanitizers",
     "system_files::no_crash_and_no_false_error",
     "outside::signals_and_blocked_calls_are_undisturbed",
     "trace_harmless::after_a_kill_hits_fall_silent_and_the_next_trace_or_switch_cleans_up",

@@ -10,7 +10,8 @@ from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event_types import HEADER, EventType, EventTypes, parse
 from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.events.text import _word
-from markpatch.tracing.output.lines import JsonWriter, TextWriter
+from markpatch.tracing.output.json_lines import JsonWriter
+from markpatch.tracing.output.lines import TextWriter
 from markpatch.tracing.output.timeline import TimelineWriter
 from support.module_code import with_shared_module_code
 from support.processes import native

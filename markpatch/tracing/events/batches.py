@@ -9,7 +9,7 @@ from markpatch.layouts.drain import PID_BITS, SieveStruct
 from markpatch.native.drain import drain, output_buffer
 from markpatch.tracing.events.event import DetailedEvent, Event
 from markpatch.tracing.events.event_types import DETAILED, DETAILS, FOR_EVER, FRAME, GAP, EventTypes
-from markpatch.tracing.events.text import CUT_STRING, EVENT, NULL_STRING, CutString, Lines, rendered
+from markpatch.tracing.events.text import CUT_STRING, EVENT, NULL_STRING, CutString, texts_of
 
 _PIDS = 1 << PID_BITS  # A packed event's pid has the number of its namespace above this.
 _new: Callable[..., Any] = tuple.__new__  # skips the Python code in Event's own constructor
@@ -57,13 +57,9 @@ class Batch:
             start, at = at, at + EVENT.unpack_from(self.data, at)[0]
             yield self.data[start:at]
 
-    def lines(self, has_heads: bool) -> Iterator[Lines]:
-        """Yield the events as lines of text. With `has_heads`, each starts with its time, its thread and its name."""
-        return rendered(self.data, self._count, self.event_types.packed, has_heads)
-
     def texts(self) -> list[str]:
         """Return the `text` of each event."""
-        return [lines.line(index) for lines in self.lines(has_heads=False) for index in range(len(lines.ends))]
+        return texts_of(self.data, self._count, self.event_types.packed)
 
     def sifted(self, unwanted: bytes | None = None, until_ns: int = FOR_EVER, most: int = FOR_EVER) -> "Sifted":
         """Keep the first `most` events up to a time, and the gaps among them.

@@ -81,9 +81,17 @@ class DetailedEvent(Event):
         if self.event_type is None:
             return {}
         named = ((self.event_type.fields[index], self.values[index]) for index in self.event_type.named)
-        return nested((field.path, label_of(field, value) or value) for field, value in named)
+        return nested((field.path, _label_of(field, value) or value) for field, value in named)
 
 
-def label_of(field: Field, value: EventValue) -> str | None:
+def _label_of(field: Field, value: EventValue) -> str | None:
     """Return the name of a field's value, if the field is an enumeration that has one for it."""
     return next((label for number, label in field.labels if number == value), None)
+
+
+def labels_by_value(field: Field, code: str) -> dict[int, str]:
+    """Return the name of each value of an enumeration that has one. `code` is the field's letter of `struct`."""
+    if code in "sd":
+        return {}
+    possible = range(-(2**63), 2**63) if code.islower() else range(2**64)
+    return {number: label for number, label in reversed(field.labels) if number in possible}

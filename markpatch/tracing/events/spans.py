@@ -83,6 +83,7 @@ class SpanPairer:
         self._state.most_open, self._state.is_out_of_order = MOST_SPANS_AT_ONCE, not is_in_order
         self._stem_numbers: dict[str, int] = {}
         self._types_with_roles = 0  # how many event types the drain has been told about
+        self._types_with_names = 0  # how many `learn_names` has returned
 
     @property
     def forgotten(self) -> int:
@@ -99,6 +100,14 @@ class SpanPairer:
                 self._state.roles[entry] = SpanRoleStruct(kind=ROLE_BEGINS if role.begins else ROLE_ENDS, stem=stem)
         self._types_with_roles = len(event_types.by_entry)
         return has_new_names
+
+    def learn_names(self, event_types: EventTypes) -> list[tuple[int, str]]:
+        """Do as `learn_roles`. Return the new or changed entries, each with the name of its span or else its own."""
+        if self.learn_roles(event_types):
+            self._types_with_names = 0
+        learned = event_types.learned_since(self._types_with_names)
+        self._types_with_names += len(learned)
+        return [(entry, role.span if (role := self.roles[it.name]) else it.name) for entry, it in learned]
 
     def pair(self, batch: Batch) -> Iterator[tuple[int, Sequence[int]]]:
         """Yield for each event the number of the span that it begins or ends, and those of the spans given up at it.

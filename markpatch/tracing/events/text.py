@@ -1,16 +1,26 @@
-"""Displays events as text. This takes each format apart once, and c_src/drain/text.c writes the lines."""
+"""Displays events as text. This takes each format apart once, and c_src/drain/text.c fills it in."""
 
 import ctypes
 import errno
 import functools
+import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from markpatch.classes import NamedTuple
 from markpatch.layouts.buffers import TRACE_CUT_STRING, TRACE_NULL_STRING
-from markpatch.layouts.drain import ERROR_NAMES, NONE, PART_LONG, WIDEST, EventStruct, EventTypeStruct, PartStruct
+from markpatch.layouts.drain import (
+    ERROR_NAMES,
+    LONGEST,
+    NONE,
+    PART_LONG,
+    WIDEST,
+    EventStruct,
+    EventTypeStruct,
+    PartStruct,
+)
 from markpatch.names import printable
-from markpatch.native.drain import RenderingStruct, address_of, drain, output_buffer, struct_of
+from markpatch.native.drain import address_of, drain, output_buffer, struct_of
 from markpatch.printf import FLOAT_LETTERS, Argument, Conversion, conversions
 from markpatch.probes.fields import Labels
 
@@ -21,14 +31,13 @@ EVENT = struct_of(EventStruct)  # its size, its entry in the catalog, the time, 
 NULL_STRING, CUT_STRING = TRACE_NULL_STRING, TRACE_CUT_STRING  # CUT_STRING is added to a truncated one's length
 
 _LABEL = struct.Struct("<QII")  # struct label
-_USUAL_LINE = 100  # bytes
 _NAMES = dict(errno.errorcode) | {
     errno.EDEADLK: "EDEADLK",
     errno.EOPNOTSUPP: "EOPNOTSUPP",
     125: "ECANCELED",
     133: "EHWPOISON",
 }
-_ERROR_NAMES = (ctypes.c_char_p * ERROR_NAMES)(
+ERRNO_NAMES = (ctypes.c_char_p * ERROR_NAMES)(
     *(_NAMES[code].encode() if code in _NAMES else None for code in range(ERROR_NAMES))
 )
 
@@ -37,16 +46,30 @@ class CutString(bytes):
     """The start of a string that was too long to record."""
 
 
-class Lines(NamedTuple):
-    """The texts of some events, each ended by a newline."""
+class Texts:
+    """Gathers the texts that follow some structures, in one block for the drain."""
 
-    data: bytes
-    ends: Sequence[int]  # where each line ends in `data`, after its newline
-    odd: list[int]  # the indexes of the lines that have more than printable ASCII
+    def __init__(self, start: int) -> None:
+        """`start` is the size of the structures."""
+        self._start, self.data = start, bytearray()
 
-    def line(self, index: int) -> str:
-        """Return one line without its newline, and with bytes that are not UTF-8 as `\\xNN`."""
-        return self.data[self.ends[index - 1] if index else 0 : self.ends[index] - 1].decode(errors="backslashreplace")
+    def add(self, text: bytes, align: int = 1) -> int:
+        """Append some bytes, and return their offset in the block."""
+        self.data += bytes(-len(self.data) % align) + text
+        return self._start + len(self.data) - len(text)
+
+    def add_labels(self, labels: Iterable[tuple[int, bytes]]) -> int:
+        """Append an array of struct label for some values and their texts, and return its offset in the block."""
+        in_order = sorted((value % 2**64, text) for value, text in labels)
+        return self.add(b"".join(_LABEL.pack(value, self.add(text + b"\0"), len(text)) for value, text in in_order), 4)
+
+
+class FormatPart(NamedTuple):
+    """Some plain text, and what follows it."""
+
+    text: bytes
+    conversion: PartStruct  # Its text and its labels are left out.
+    labels: tuple[tuple[int, bytes], ...] = ()
 
 
 class NamedText(NamedTuple):
@@ -58,50 +81,38 @@ class NamedText(NamedTuple):
 
 def packed_event_type(name: str, format: str, codes: str, value_count: int, named: NamedText) -> bytes:
     """Return the drain's struct event_type, for values with these codes. The first `value_count` can be shown."""
-    parts: list[tuple[bytes, Conversion | None, Labels]] = [
-        (text, conversion, ()) for text, conversion in _parts(format)
-    ]
+    parts = [FormatPart(text, _packed(conversion)) for text, conversion in _parts(format)]
+    by_index = {index: tuple((value, _encode(text)) for value, text in labels) for index, labels in named.labels}
     if named.format:
-        by_index = dict(named.labels)
-        parts += [(text, it, by_index.get(it.value.number, ()) if it else ()) for text, it in _parts(named.format)]
-    texts_at, texts = ctypes.sizeof(EventTypeStruct) + ctypes.sizeof(PartStruct) * len(parts), bytearray()
+        for text, conversion in _parts(named.format):
+            labels = by_index.get(conversion.value.number, ()) if conversion else ()
+            parts.append(FormatPart(text, _packed(conversion), labels))
+    return packed_parts(f"{printable(name)}: ".encode(), codes, value_count, parts)
 
-    def add(data: bytes, align: int = 1) -> int:
-        """Append some bytes to the texts, and return their offset."""
-        texts.extend(bytes(-len(texts) % align) + data)
-        return texts_at + len(texts) - len(data)
 
-    head = f"{printable(name)}: ".encode()
+def packed_parts(name: bytes, codes: str, value_count: int, parts: list[FormatPart]) -> bytes:
+    """Return a struct event_type with these parts."""
+    texts = Texts(ctypes.sizeof(EventTypeStruct) + ctypes.sizeof(PartStruct) * len(parts))
     header = EventTypeStruct(count=len(codes), arguments=value_count, strings=codes.count("s"), part_count=len(parts))
-    header.codes_at, header.name_at, header.name_size = add(codes.encode()), add(head), len(head)
+    header.codes_at, header.name_at, header.name_size = texts.add(codes.encode()), texts.add(name), len(name)
     packed = [bytes(header)]
-    for text, conversion, labels in parts:
-        in_order = sorted((value % 2**64, _encode(label)) for value, label in labels)
-        table = b"".join(_LABEL.pack(value, add(label), len(label)) for value, label in in_order)
-        packed.append(bytes(PartStruct(add(text), len(text), *_fields(conversion), 0, add(table, 4), len(labels))))
-    return b"".join([*packed, texts])
+    for text, part, labels in parts:
+        part.text_at, part.text_size = texts.add(text), len(text)
+        part.labels_at, part.label_count = texts.add_labels(labels), len(labels)
+        packed.append(bytes(part))
+    return b"".join([*packed, texts.data])
 
 
-def rendered(
-    events: bytes, count: int, event_types: "ctypes.Array[ctypes.c_char_p]", has_heads: bool
-) -> Iterator[Lines]:
-    """Yield the lines of some packed events. With `has_heads`, each starts with its time, its thread and its name."""
-    indexes = ctypes.c_uint32 * (1 << count.bit_length())
-    ends, odd, size = indexes(), indexes(), _USUAL_LINE * count
-    job = RenderingStruct(ctypes.addressof(_ERROR_NAMES), address_of(events), count, has_heads)
-    job.ends, job.odd = ctypes.addressof(ends), ctypes.addressof(odd)
-    while job.left:
-        output = output_buffer(size)
-        job.capacity, job.written, job.lines, job.odd_lines = len(output), 0, 0, 0
-        drain().drain_render(job, event_types, output)
-        if job.lines:
-            yield Lines(
-                ctypes.string_at(output, job.written),
-                memoryview(ctypes.string_at(ends, 4 * job.lines)).cast("I"),
-                odd[: job.odd_lines],
-            )
-        else:
-            size = 4 * len(output)
+def texts_of(events: bytes, count: int, event_types: "ctypes.Array[ctypes.c_char_p]") -> list[str]:
+    """Return the text of each of some packed events, with bytes that are not UTF-8 as `\\xNN`."""
+    texts: list[str] = []
+    ends = (ctypes.c_uint32 * (1 << count.bit_length()))()  # ctypes keeps a class for each length
+    next_event, output = ctypes.c_void_p(address_of(events)), output_buffer(2 * LONGEST)
+    while left := count - len(texts):
+        done = drain().drain_format(event_types, next_event, left, ERRNO_NAMES, output, len(output), ends)
+        data, bounds = ctypes.string_at(output, ends[done - 1]), itertools.pairwise([0, *ends[:done]])
+        texts += [data[start:end].decode(errors="backslashreplace") for start, end in bounds]
+    return texts
 
 
 def text_of(format: str, values: EventValues, named: NamedText | None = None) -> str:
@@ -109,8 +120,7 @@ def text_of(format: str, values: EventValues, named: NamedText | None = None) ->
     codes, words = "".join(map(_code, values)), b"".join(map(_word, values))
     strings = b"".join(value for value in values if isinstance(value, bytes))
     event_types = _only_event_type(format, codes, named or NamedText())
-    (lines,) = rendered(bytes(EVENT.size) + words + strings, 1, event_types, has_heads=False)
-    return lines.line(0)
+    return texts_of(bytes(EVENT.size) + words + strings, 1, event_types)[0]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -155,10 +165,10 @@ def _parts(format: str) -> Iterator[tuple[bytes, Conversion | None]]:
     yield _encode(format[end:].replace("%%", "%")), None
 
 
-def _fields(conversion: Conversion | None) -> tuple[int, ...]:
-    """Return the members of a struct part that describe its conversion."""
+def _packed(conversion: Conversion | None) -> PartStruct:
+    """Return a struct part with the members that describe its conversion."""
     if conversion is None:
-        return 0, NONE, NONE, NONE, NONE, 0, 0, 0
+        return PartStruct()
     width = min(conversion.width, WIDEST) if isinstance(conversion.width, int) else 0
     precision = min(conversion.precision, WIDEST) if isinstance(conversion.precision, int) else NONE
     values = (
@@ -167,4 +177,4 @@ def _fields(conversion: Conversion | None) -> tuple[int, ...]:
     )
     is_long = conversion.length in (("L", "ll", "q") if conversion.letter in FLOAT_LETTERS else ("l",))
     flags = sum(1 << bit for bit, flag in enumerate("-+ #0") if flag in conversion.flags) | PART_LONG * is_long
-    return width, precision, *values, ord(conversion.letter), flags, conversion.integer_size(8)
+    return PartStruct(0, 0, width, precision, *values, ord(conversion.letter), flags, conversion.integer_size(8))

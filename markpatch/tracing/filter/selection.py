@@ -1,27 +1,20 @@
-"""Applies --where in the tool, to the events that the recorder has let through."""
+"""Applies --where in the tool, to the events that the recorder has let through. c_src/drain/selection.c does it."""
 
+import ctypes
 from collections.abc import Callable
 
-from markpatch.classes import NamedTuple
+from markpatch.layouts.buffers import TRACE_MAX_ENTRIES
+from markpatch.layouts.condition import SELECTION_STRUCTS
+from markpatch.native.drain import GrowingBuffer, address_of, check_memory, drain
 from markpatch.regexes import regex
 from markpatch.tracing.events.batches import Batch
-from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.event_types import GAP
-from markpatch.tracing.events.fields import Subject
+from markpatch.tracing.events.event_types import EventTypes
+from markpatch.tracing.events.frame_texts import FrameTexts
 from markpatch.tracing.events.spans import SpanPairer
-from markpatch.tracing.events.text import EVENT, CutString
 from markpatch.tracing.filter.conditions import Condition
+from markpatch.tracing.filter.packing import function_name, packed_condition, packed_operands
 
 _KNOWN_AT_THE_END = regex(r"\b(duration|ret|errno)\b")
-
-
-class _OpenSpan(NamedTuple):
-    """The first event of a span that has passed, or that may still pass."""
-
-    name: str
-    first: Event
-    packed: bytes
-    has_passed: bool
 
 
 class Selection:
@@ -32,14 +25,28 @@ class Selection:
     """
 
     def __init__(self, condition: Condition, traced_names: Callable[[], set[str]]) -> None:
-        self._condition, self._pairer = condition, SpanPairer(traced_names)
-        self._open: dict[int, _OpenSpan] = {}  # by the pairer's number
-        self.has_doubted = False  # It has kept an event only because the rest of a cut string may pass.
+        self._condition, self._packed = condition, packed_condition(condition)
+        self._pairer, self._kept = SpanPairer(traced_names), GrowingBuffer()
+        self._operands = (ctypes.c_char_p * TRACE_MAX_ENTRIES)()
+        reads_stacks = any(test.field.name == "stack" for test in condition.tests())
+        self._frames = FrameTexts(function_name) if reads_stacks else None
+        self._job = SELECTION_STRUCTS[ctypes.sizeof(ctypes.c_void_p)](
+            pairing=self._pairer.address,
+            operands=ctypes.addressof(self._operands),
+            condition=address_of(self._packed),
+            frames=self._frames.address if self._frames else 0,
+            kept=ctypes.addressof(self._kept.struct),
+        )
 
     @property
     def forgotten(self) -> int:
         """How many spans were given up because too many were open."""
         return self._pairer.forgotten
+
+    @property
+    def has_doubted(self) -> bool:
+        """Whether it has kept an event only because the rest of a cut string may pass."""
+        return bool(self._job.has_doubted)
 
     @property
     def may_hold_back(self) -> bool:
@@ -48,56 +55,16 @@ class Selection:
 
     def keep(self, batch: Batch) -> Batch:
         """Return the events that pass, of the next batch of a trace."""
-        kept: list[bytes] = []
-        numbers = self._pairer.pair(batch)
-        for event, packed, (span, given_up) in zip(batch.events(), batch.each_packed(), numbers, strict=True):
-            if began_ns := getattr(event, "began_ns", 0):  # The recorder held it back, so give it its true time.
-                size, entry, _, pid, tid = EVENT.unpack_from(packed)
-                packed = EVENT.pack(size, entry, began_ns, pid, tid) + packed[EVENT.size :]
-                (event,) = Batch(batch.event_types, packed, 1).events()
-            left = [begun for number in given_up if (begun := self._open.pop(number, None))] if given_up else ()
-            if event.marker or EVENT.unpack_from(packed)[1] != GAP:
-                kept += self._let_through(event, packed, span)
-            elif any(begun.has_passed for begun in left):
-                kept.append(packed)
-        return Batch(batch.event_types, b"".join(kept), len(kept))
+        event_types = batch.event_types
+        for entry, name in self._pairer.learn_names(event_types):
+            self._operands[entry] = packed_operands(self._condition, event_types.by_entry[entry], name)
+        if self._frames:
+            self._frames.learn(batch)
+        self._job.types = ctypes.addressof(event_types.packed)
+        check_memory(drain().drain_select(ctypes.addressof(self._job), batch.data, len(batch)))
+        return Batch(event_types, *self._kept.take())
 
-    def unfinished(self, ended_ns: int) -> list[bytes]:
+    def unfinished(self, event_types: EventTypes, ended_ns: int) -> Batch:
         """At the end of a trace, return the first events that are held back and pass by the time taken so far."""
-        held = sorted((begun for begun in self._open.values() if not begun.has_passed), key=lambda it: it.first.time_ns)
-        self._open.clear()
-        return [
-            begun.packed
-            for begun in held
-            if self._verdict(Subject(begun.name, begun.first, running_ns=ended_ns - begun.first.time_ns))
-        ]
-
-    def _verdict(self, subject: Subject) -> bool | None:
-        """Judge a subject. One with a value of no known type passes if it would as either a `long` or an `int`."""
-        verdict = self._condition.verdict(subject)
-        if verdict and not self.has_doubted and (_has_cut_string(subject.first) or _has_cut_string(subject.last)):
-            self.has_doubted = not self._condition.verdict(subject, doubt=False)
-        if verdict or not subject.is_ambiguous:
-            return verdict
-        as_ints = self._condition.verdict(subject._replace(has_ints=True))
-        return verdict if as_ints is False else as_ints
-
-    def _let_through(self, event: Event, packed: bytes, span: int) -> tuple[bytes, ...]:
-        """Return what can be shown now that this event has come: nothing, the event, or its whole span."""
-        role, verdict_on = self._pairer.roles[event.marker], self._verdict
-        if role is None:
-            return (packed,) if verdict_on(Subject(event.marker, event)) else ()
-        if role.begins:
-            verdict = verdict_on(Subject(role.span, event))
-            if verdict is not False:
-                self._open[span] = _OpenSpan(role.span, event, packed, has_passed=bool(verdict))
-            return (packed,) if verdict else ()
-        if (begun := self._open.pop(span, None)) is None:
-            return ()
-        if begun.has_passed:
-            return (packed,)
-        return (begun.packed, packed) if verdict_on(Subject(role.span, begun.first, event)) else ()
-
-
-def _has_cut_string(event: Event | None) -> bool:
-    return event is not None and CutString in map(type, getattr(event, "values", None) or event.args)
+        check_memory(drain().drain_select_unfinished(ctypes.addressof(self._job), ended_ns))
+        return Batch(event_types, *self._kept.take())

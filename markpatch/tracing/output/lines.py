@@ -1,20 +1,22 @@
-"""Writes events as lines of text, or as JSON Lines."""
+"""Writes events as lines of text, and has what the other formats share with that."""
 
 import codecs
+import ctypes
 import functools
-import json
-import math
 import os
-from collections.abc import Iterator
-from json.encoder import encode_basestring_ascii as _quote
+from collections.abc import Callable
 from typing import TextIO
 
+from markpatch.layouts.drain import CHARACTERS_IN_PAGE, PRINTED, PRINTING_NEEDS_PAGE
 from markpatch.names import printable
+from markpatch.native.drain import PrintingStruct, address_of, drain, output_buffer
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import StackFrame
-from markpatch.tracing.events.text import CutString, EventValue, EventValues, Lines
+from markpatch.tracing.events.event_types import EventTypes
+from markpatch.tracing.events.frame_texts import FrameTexts
+from markpatch.tracing.events.text import ERRNO_NAMES
 
-SCHEMA = 1
+_CHUNK = 256 << 10  # This many bytes are written at once. They are then still in the processor's cache.
 
 
 class Writer:
@@ -34,98 +36,77 @@ class Writer:
         """Finish the output. Only a timeline has a place for the number of events that were lost."""
         self._stream.flush()
 
-    def _send_text(self, text: str) -> None:
-        """Write text with escapes for the characters that the stream's encoding lacks."""
-        encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        if not text.isascii() and codecs.lookup(encoding).name != "utf-8":
-            text = text.encode(encoding, "backslashreplace").decode(encoding)
-        self._send(text)
-
     def _send(self, text: str) -> None:
         self._stream.write(text)
         self._stream.flush()
 
 
-class TextWriter(Writer):
+class PrintingWriter(Writer):
+    """The base class of the formats whose lines the drain writes (c_src/drain/printing.h)."""
+
+    def __init__(self, stream: TextIO, has_stacks: bool, frame_text: Callable[[StackFrame], bytes]) -> None:
+        """`frame_text` says how the format shows one frame of a stack."""
+        super().__init__(stream, has_stacks)
+        self._encoding = codecs.lookup(getattr(stream, "encoding", None) or "utf-8").name
+        self._frames = FrameTexts(frame_text) if has_stacks else None
+        self._job = PrintingStruct(error_names=ctypes.addressof(ERRNO_NAMES), capacity=_CHUNK)
+        self._job.frames = self._frames.address if self._frames else 0
+        self._event_types: EventTypes | None = None
+
+    def _learn(self, batch: Batch) -> None:
+        """Tell the drain what it needs to know for the events of a batch."""
+        self._event_types = batch.event_types  # This keeps them for as long as the drain has their address.
+        self._job.types = ctypes.addressof(batch.event_types.packed)
+        if self._frames:
+            self._frames.learn(batch)
+
+    def _print(self, print_some: Callable[[object], int], items: bytes) -> None:
+        """Have a function of the drain write the lines of some events or rows, and flush."""
+        job = self._job
+        job.next = address_of(items)
+        job.end = job.next + len(items)
+        while job.next != job.end:
+            output = output_buffer(job.capacity)
+            job.out, job.written = ctypes.addressof(output), 0
+            while (outcome := print_some(job)) == PRINTING_NEEDS_PAGE:
+                page = job.printable.missing_page
+                job.printable.pages[page] = address_of(_printable_page(page))
+            if outcome != PRINTED and not job.written:  # One event alone takes more than there is.
+                job.capacity *= 2
+            self._send_lines(memoryview(output).cast("B")[: job.written])
+
+    def _send_lines(self, lines: memoryview) -> None:
+        """Write lines that are in UTF-8, with escapes for the characters that the stream's encoding lacks."""
+        binary = getattr(self._stream, "buffer", None)
+        if binary is None or self._encoding != "utf-8":
+            self._send(str(lines, "utf-8").encode(self._encoding, "backslashreplace").decode(self._encoding))
+            return
+        self._stream.flush()
+        while lines:  # Under `python -u` a stream may take only a part.
+            lines = lines[binary.write(lines) or 0 :]
+        binary.flush()
+
+
+@functools.cache
+def _printable_page(page: int) -> bytes:
+    """Return a byte for each character of a page, which is set if it is printable. The cache keeps it for the drain."""
+    points = range(page * CHARACTERS_IN_PAGE, (page + 1) * CHARACTERS_IN_PAGE)
+    return bytes(map(str.isprintable, map(chr, points)))
+
+
+class TextWriter(PrintingWriter):
     """Writes a line for each event, and then one for each function on its stack."""
 
-    def write(self, batch: Batch) -> None:
-        if self._has_stacks:
-            heads = (lines.line(index) for lines in batch.lines(has_heads=True) for index in range(len(lines.ends)))
-            stacks = (stack_text(event.stack) for event in batch.events())
-            text = "".join(f"{printable(head)}{stack}\n" for head, stack in zip(heads, stacks, strict=True))
-        else:
-            text = "".join(piece for lines in batch.lines(has_heads=True) for piece in _escaped(lines))
-        self._send_text(text)
-
-
-def _escaped(lines: Lines) -> Iterator[str]:
-    """Yield the text of some lines in pieces, with escapes for the characters that are not printable."""
-    done = 0
-    for index in lines.odd:
-        yield lines.data[done : lines.ends[index - 1] if index else 0].decode()
-        yield printable(lines.line(index)) + "\n"
-        done = lines.ends[index]
-    yield lines.data[done:].decode()
-
-
-@functools.lru_cache(maxsize=1024)
-def stack_text(stack: tuple[StackFrame, ...]) -> str:
-    """Return an indented line for each frame, each with a newline before it."""
-    lines = []
-    for frame in stack:
-        place = f"{os.path.basename(frame.module)}+{frame.address:#x}" if frame.module else hex(frame.address)
-        source = f" at {frame.file}:{frame.line}" if frame.file else ""
-        lines.append("\n" + printable(f"    {frame.function or '?'} ({place}){source}"))
-    return "".join(lines)
-
-
-@functools.lru_cache(maxsize=1024)
-def stack_json(stack: tuple[StackFrame, ...]) -> str:
-    """Return a stack as a JSON array."""
-    return json.dumps([frame._asdict() for frame in stack], separators=(",", ":"))
-
-
-def json_value(value: EventValue) -> str:
-    """Return one argument of an event as JSON."""
-    if isinstance(value, bytes):
-        return _quote(value.decode(errors="backslashreplace"))
-    if isinstance(value, float) and not math.isfinite(value):
-        return f'"{value}"'
-    return "null" if value is None else repr(value)
-
-
-def _items(args: EventValues) -> str:
-    items = []
-    for value in args:
-        items.append(f"{value}" if type(value) is int else json_value(value))
-    return ",".join(items)
-
-
-def fields_json(value: object) -> str:
-    """Return an event's `fields`, or any part of them, as JSON."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_quote(str(name))}:{fields_json(part)}" for name, part in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(fields_json, value)) + "]"
-    if isinstance(value, CutString):
-        value += b"...(cut)"
-    return json_value(value) if value is None or isinstance(value, int | float | bytes) else _quote(str(value))
-
-
-class JsonWriter(Writer):
-    """Writes each event as a JSON object on a line of its own."""
+    def __init__(self, stream: TextIO, has_stacks: bool = False) -> None:
+        super().__init__(stream, has_stacks, frame_line)
 
     def write(self, batch: Batch) -> None:
-        start = f'{{"schema":{SCHEMA},"time_ns":'
-        lines = []
-        for event, text in zip(batch.events(), batch.texts(), strict=True):
-            time, pid, tid, marker, _, args = event
-            cut = f',"cut":[{_items(event.cut)}]' if CutString in map(type, args) else ""
-            stack = f',"stack":{stack_json(event.stack)}' if self._has_stacks else ""
-            fields = f',"fields":{fields_json(named)}' if (named := event.fields) else ""
-            lines.append(
-                f'{start}{time},"pid":{pid},"tid":{tid},"marker":{_quote(marker)},'
-                f'"args":[{_items(args)}],"text":{_quote(text)}{fields}{cut}{stack}}}\n'
-            )
-        self._send("".join(lines))
+        self._learn(batch)
+        self._print(drain().drain_print_text, batch.data)
+
+
+def frame_line(frame: StackFrame) -> bytes:
+    """Return the indented line that shows a frame, without its newline."""
+    place = f"{os.path.basename(frame.module)}+{frame.address:#x}" if frame.module else hex(frame.address)
+    source = f" at {frame.file}:{frame.line}" if frame.file else ""
+    return printable(f"    {frame.function or '?'} ({place}){source}").encode()

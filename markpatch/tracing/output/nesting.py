@@ -1,4 +1,4 @@
-"""Tells which spans of a thread are inside which, for the tree and the timeline. events/spans.py pairs their events."""
+"""Tells which spans of a thread are inside which, for the timeline. c_src/drain/tree.c has the same rules."""
 
 from collections.abc import Sequence
 

@@ -1,17 +1,20 @@
 """Writes events as a timeline in Chrome's trace format."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from json.encoder import encode_basestring_ascii as _quote
 from typing import TextIO
 
 from markpatch.layouts.drain import PID_BITS
 from markpatch.tracing.events.batches import Batch
-from markpatch.tracing.events.event import Event
+from markpatch.tracing.events.event import Event, StackFrame
 from markpatch.tracing.events.event_types import GAP
 from markpatch.tracing.events.spans import SpanPairer
-from markpatch.tracing.events.text import EVENT, EventValues
-from markpatch.tracing.output.lines import SCHEMA, Writer, fields_json, json_value, stack_json
+from markpatch.tracing.events.text import EVENT, CutString, EventValue, EventValues
+from markpatch.tracing.output.json_lines import SCHEMA, frame_json
+from markpatch.tracing.output.lines import Writer
 from markpatch.tracing.output.nesting import Nested, depth_for, note_end
 
 DEEPEST = 512  # the most slices that are open in one thread
@@ -24,9 +27,35 @@ def _microseconds(time_ns: int) -> str:
     return f"{digits[:-3]}.{digits[-3:]}"
 
 
+@functools.lru_cache(maxsize=1024)
+def _stack_json(stack: tuple[StackFrame, ...]) -> str:
+    """Return a stack as a JSON array."""
+    return f"[{b','.join(map(frame_json, stack)).decode()}]"
+
+
+def _json_value(value: EventValue) -> str:
+    """Return one argument of an event as JSON."""
+    if isinstance(value, bytes):
+        return _quote(value.decode(errors="backslashreplace"))
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'"{value}"'
+    return "null" if value is None else repr(value)
+
+
+def _fields_json(value: object) -> str:
+    """Return an event's `fields`, or any part of them, as JSON."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_quote(str(name))}:{_fields_json(part)}" for name, part in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_fields_json, value)) + "]"
+    if isinstance(value, CutString):
+        value += b"...(cut)"
+    return _json_value(value) if value is None or isinstance(value, int | float | bytes) else _quote(str(value))
+
+
 def _items(args: EventValues) -> str:
     """Format arguments as JSON items. An integer from 2^63 is given as text, as a viewer would show it as negative."""
-    return ",".join(f'"{value}"' if type(value) is int and value >> 63 > 0 else json_value(value) for value in args)
+    return ",".join(f'"{value}"' if type(value) is int and value >> 63 > 0 else _json_value(value) for value in args)
 
 
 class _Thread:
@@ -128,8 +157,8 @@ class TimelineWriter(Writer):
             self._types_seen += 1
 
     def _details(self, event: Event, text: str, prefix: str) -> str:
-        stack = f',"stack":{stack_json(event.stack)}' if self._has_stacks and not prefix else ""
-        fields = f',"{prefix}fields":{fields_json(named)}' if (named := event.fields) else ""
+        stack = f',"stack":{_stack_json(event.stack)}' if self._has_stacks and not prefix else ""
+        fields = f',"{prefix}fields":{_fields_json(named)}' if (named := event.fields) else ""
         return f'"{prefix}text":{_quote(text)},"{prefix}args":[{_items(event.args)}]{fields}{stack}'
 
     def close(self, dropped: int) -> None:

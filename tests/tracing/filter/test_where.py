@@ -2,18 +2,22 @@
 
 import pytest
 from support.tools import cli
-from support.tracing import program, run_traced, texts
+from support.tracing import GivenEventTypes, program, run_traced, texts
 
 import markpatch
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.fields import Subject
 from markpatch.tracing.filter.parser import parse_where
+from markpatch.tracing.filter.selection import Selection
 
-SPAN = Subject(
-    "db:query",
-    Event(1000, 7, 8, "", "", (b"select 'x'", -3, 2**64 - 1, 0.5, None)),
-    Event(2_501_000, 7, 8, "", "", (0,)),
-)
+SPAN = [
+    Event(1000, 7, 8, "db:query__start", "%s %d %lu %f %s", (b"select 'x'", -3, 2**64 - 1, 0.5, None)),
+    Event(2_501_000, 7, 8, "db:query__done", "%d", (0,)),
+]
+
+
+def keeps_span(text):
+    selection = Selection(parse_where(text), lambda: {event.marker for event in SPAN})
+    return selection.keep(GivenEventTypes({}).batch_of(SPAN)).events() == SPAN
 
 
 @pytest.mark.parametrize(
@@ -34,7 +38,7 @@ SPAN = Subject(
     ],
 )
 def test_meaning(text, verdict):
-    assert parse_where(text).verdict(SPAN) is verdict
+    assert (keeps_span(text), keeps_span(f"not ({text})")) == (verdict is True, verdict is False)
 
 
 @pytest.mark.parametrize(

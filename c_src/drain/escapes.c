@@ -1,0 +1,138 @@
+/* Writes a program's strings, which may hold any bytes, so that they stay text: for a terminal, or for JSON. */
+#include "text.h"
+
+/* One character of a text, or else one byte that is not part of a UTF-8 character. */
+struct character {
+    uint32_t point; /* its code point, or the byte */
+    unsigned size;
+    bool is_valid;
+};
+
+/* Reads the first character of a text that is not empty. A surrogate or an overlong form is not valid. */
+static struct character first_character(const char *text, size_t size)
+{
+    static const uint32_t lowest[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    unsigned char first = (unsigned char)*text;
+    struct character stray = {first, 1, false};
+    unsigned length = first >= 0xf0 ? 4 : first >= 0xe0 ? 3 : 2;
+    uint32_t point = first & 0x7fu >> length;
+
+    if (first < 0x80)
+        return (struct character){first, 1, true};
+    if (first < 0xc0 || first >= 0xf8 || length > size)
+        return stray;
+    for (unsigned index = 1; index < length; index++) {
+        if ((text[index] & 0xc0) != 0x80)
+            return stray;
+        point = point << 6 | (text[index] & 0x3f);
+    }
+    if (point < lowest[length] || point > 0x10ffff || (point >= 0xd800 && point < 0xe000))
+        return stray;
+    return (struct character){point, length, true};
+}
+
+#define IN_EACH_BYTE(byte) (0x0101010101010101u * (byte))
+
+/* Returns whether eight bytes are all printable ASCII, and with `is_json` also neither a quote nor a backslash.
+ *
+ * Each term sets the top bit of a byte that fails. A carry out of a byte can only follow one that has failed. */
+static inline bool are_plain(uint64_t bytes, bool is_json)
+{
+    uint64_t failed = bytes | (bytes + IN_EACH_BYTE(1)) | (bytes - IN_EACH_BYTE(' '));
+
+    if (is_json)
+        failed |= ((bytes ^ IN_EACH_BYTE('"')) - IN_EACH_BYTE(1)) | ((bytes ^ IN_EACH_BYTE('\\')) - IN_EACH_BYTE(1));
+    return !(failed & IN_EACH_BYTE(0x80));
+}
+
+/* Appends the start of a text, up to the first byte that may need an escape. Returns how many bytes that took. */
+static inline size_t put_plain_start(struct line *line, const char *text, size_t size, bool is_json)
+{
+    size_t plain = 0;
+
+    for (uint64_t bytes; size - plain >= sizeof bytes; plain += sizeof bytes) {
+        memcpy(&bytes, text + plain, sizeof bytes);
+        if (!are_plain(bytes, is_json))
+            break;
+    }
+    while (plain < size && text[plain] >= ' ' && text[plain] <= '~' &&
+           !(is_json && (text[plain] == '"' || text[plain] == '\\')))
+        plain++;
+    put(line, text, plain);
+    return plain;
+}
+
+/* Appends a backslash, a letter, and a number as `digits` hexadecimal digits. */
+static void put_escape(struct line *line, char letter, uint32_t value, unsigned digits)
+{
+    put_byte(line, '\\');
+    put_byte(line, letter);
+    while (digits--)
+        put_byte(line, "0123456789abcdef"[value >> 4 * digits & 15]);
+}
+
+void put_as_utf8(struct line *line, const char *text, size_t size)
+{
+    for (size_t at = 0; (at += put_plain_start(line, text + at, size - at, false)) < size;) {
+        struct character next = first_character(text + at, size - at);
+
+        if (next.is_valid)
+            put(line, text + at, next.size);
+        else
+            put_escape(line, 'x', next.point, 2);
+        at += next.size;
+    }
+}
+
+/* Returns whether a character is printable. If its page is not known, that is noted, and the answer is no. */
+static bool is_printable(struct printable *printable, uint32_t point)
+{
+    const char *page = printable->pages[point / CHARACTERS_IN_PAGE];
+
+    if (!page)
+        printable->missing_page = (int32_t)(point / CHARACTERS_IN_PAGE);
+    return page && page[point % CHARACTERS_IN_PAGE];
+}
+
+void put_printable(struct line *line, struct printable *printable, const char *text, size_t size)
+{
+    for (size_t at = 0; (at += put_plain_start(line, text + at, size - at, false)) < size;) {
+        struct character next = first_character(text + at, size - at);
+
+        if (next.is_valid && is_printable(printable, next.point))
+            put(line, text + at, next.size);
+        else if (next.point == '\t' || next.point == '\n' || next.point == '\r')
+            put_escape(line, next.point == '\t' ? 't' : next.point == '\n' ? 'n' : 'r', 0, 0);
+        else if (next.point < 0x100)
+            put_escape(line, 'x', next.point, 2);
+        else if (next.point < 0x10000)
+            put_escape(line, 'u', next.point, 4);
+        else
+            put_escape(line, 'U', next.point, 8);
+        at += next.size;
+    }
+}
+
+void put_as_json(struct line *line, const char *text, size_t size)
+{
+    static const char letters[] = {
+        ['\b'] = 'b', ['\t'] = 't', ['\n'] = 'n', ['\f'] = 'f', ['\r'] = 'r', ['"'] = '"', ['\\'] = '\\',
+    };
+
+    for (size_t at = 0; (at += put_plain_start(line, text + at, size - at, true)) < size;) {
+        struct character next = first_character(text + at, size - at);
+
+        if (!next.is_valid) {
+            put_byte(line, '\\'); /* The backslash of \xNN needs an escape itself. */
+            put_escape(line, 'x', next.point, 2);
+        } else if (next.point < sizeof letters && letters[next.point]) {
+            put_escape(line, letters[next.point], 0, 0);
+        } else if (next.point < 0x10000) {
+            put_escape(line, 'u', next.point, 4);
+        } else { /* a pair of UTF-16 surrogates */
+            put_escape(line, 'u', 0xd800 + (next.point - 0x10000) / 0x400, 4);
+            put_escape(line, 'u', 0xdc00 + next.point % 0x400, 4);
+        }
+        at += next.size;
+    }
+}
