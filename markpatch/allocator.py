@@ -1,16 +1,12 @@
-"""Tells the C library's allocator how to get memory, and when to give it back. Only glibc needs to be told."""
+"""Tells the C library's allocator when to give memory back, and when to keep it. Only glibc needs to be told."""
 
 import contextlib
 import ctypes
-import mmap
-import resource
 from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_MADV_HUGEPAGE = 14
 _LARGE = 256 << 10
 _HIGHEST_THRESHOLD = 32 << 20  # glibc raises its own threshold up to this, as large blocks are freed
-_ON_HUGE_PAGES = _HIGHEST_THRESHOLD - (1 << 20)  # The heap gives a block of this size.
 
 
 @contextlib.contextmanager
@@ -40,18 +36,3 @@ def keep_freed_memory() -> None:
     if hasattr(libc, "malloc_trim"):
         libc.mallopt(_M_MMAP_THRESHOLD, _HIGHEST_THRESHOLD)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _HIGHEST_THRESHOLD)
-
-
-def use_huge_pages() -> None:
-    """After `keep_freed_memory`: ask for huge pages for the next 31 MiB of the heap.
-
-    Patching PostgreSQL fills 15 MB of it. Faulting that in page by page takes 8 ms.
-    """
-    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:  # The addresses may be needed otherwise.
-        return
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
-    if hasattr(libc, "malloc_trim") and (block := libc.malloc(ctypes.c_size_t(_ON_HUGE_PAGES))):
-        start = ctypes.c_void_p(block & -mmap.PAGESIZE)
-        libc.madvise(start, ctypes.c_size_t(_ON_HUGE_PAGES), _MADV_HUGEPAGE)  # A kernel may have none.
-        libc.free(ctypes.c_void_p(block))  # It stays in the heap, and later blocks are cut from it.

@@ -14,6 +14,7 @@ from collections.abc import Callable
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
 _PTRACE_SEIZE = 0x4206
+_SYNC_FILE_RANGE_WRITE = 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -35,6 +36,12 @@ def change_owner(descriptor: int, user: int, group: int) -> None:
     """Change the owner and the group of an open file. Raises OSError."""
     _require(_survives(functools.partial(_libc.fchown, -1, user, group)))
     os.fchown(descriptor, user, group)
+
+
+def start_writeback(descriptor: int) -> None:
+    """Have the kernel begin to store a file's changed pages. A later fsync waits for them, and reports any error."""
+    if not has_filter() and hasattr(_libc, "sync_file_range"):
+        _libc.sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def become_subreaper() -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import markpatch
-from markpatch.allocator import keep_freed_memory, use_huge_pages
+from markpatch.allocator import keep_freed_memory
 from markpatch.cli.common.collector import making_lasting_objects
 from markpatch.cli.common.edits import destination, report_patch
 from markpatch.cli.common.options import Verbs
@@ -114,7 +114,6 @@ def _run(arguments: argparse.Namespace) -> int:
         raise markpatch.MarkpatchError(f"no patch was given; give --with FIX, or else: {_ORDER}")
     keep_freed_memory()  # A file's tables are copied several times over.
     if arguments.file:
-        use_huge_pages()
         preload_disassembler()
     with making_lasting_objects():
         outcome = markpatch.patch(

@@ -20,12 +20,12 @@ def plain_name(symbol: Symbol) -> str:
 
 def is_clone(name: str) -> bool:
     """Return whether a symbol is that of a compiler's clone, such as f.constprop.0 or f.part.0.isra.0."""
-    return _CLONE_SUFFIX.fullmatch(name, len(base_symbol(name))) is not None
+    return "." in name and _CLONE_SUFFIX.fullmatch(name, len(base_symbol(name))) is not None
 
 
 def names_one_copy(name: str) -> bool:
     """Return whether a user's name is the symbol of one clone, version or part, and not that of the function."""
-    return _ANY_SUFFIX.fullmatch(name, len(base_symbol(name))) is not None and not _is_whole(name)
+    return "." in name and _ANY_SUFFIX.fullmatch(name, len(base_symbol(name))) is not None and not _is_whole(name)
 
 
 def is_part(name: str) -> bool:

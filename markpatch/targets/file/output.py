@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from markpatch.classes import dataclass
 from markpatch.elf.file import Contents, map_file
 from markpatch.errors import WriteError
-from markpatch.kernel import change_owner
+from markpatch.kernel import change_owner, start_writeback
 from markpatch.model import Edit
 from markpatch.progress import tracked
 
@@ -84,6 +84,7 @@ def write_copy(
         in_place = existing is not None and os.path.samestat(existing, source.status)
         with _copy_of(source.data, final, early) as (descriptor, temporary):
             _write_edits(source.path, descriptor, edits)
+            start_writeback(descriptor)  # The disk then works while the copy is read back.
             if trailer:
                 result = map_file(temporary)[0]  # A mapping from our own descriptor would keep it from being run.
                 _write_all(descriptor, trailer(result), len(result))
