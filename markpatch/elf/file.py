@@ -68,7 +68,7 @@ def map_file(path: str) -> tuple[Contents, os.stat_result]:
         raise BadFileError(f"{path}: cannot be read: {error.strerror}") from error
 
 
-def address_of_bytes(data: Contents) -> int:
+def address_of_bytes(data: Contents | bytearray) -> int:
     """Return where some read-only bytes are. ctypes itself gives the address only of a writable buffer."""
     view = (ctypes.c_void_p * _BUFFER_WORDS)()
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(data), view, 0)

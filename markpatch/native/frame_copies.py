@@ -9,6 +9,7 @@ import ctypes
 from array import array
 from ctypes import c_int64, c_size_t, c_uint32, c_void_p
 
+from markpatch.elf.file import address_of_bytes
 from markpatch.native.code_index import index_library
 
 _SMALLEST_FDE = 4  # words
@@ -45,10 +46,11 @@ class PlainFrameLister:
         return self._places[: self._count]
 
 
-def add_to_words(words: array[int], places: array[int], amount: int) -> None:
-    """Add an amount to the words at some indexes, which are in order."""
-    assert not places or places[-1] < len(words)
-    index_library().index_add_to_words(_pointer(words), _pointer(places), c_size_t(len(places)), c_uint32(amount))
+def add_to_words(data: bytearray, places: array[int], amount: int) -> None:
+    """Add an amount to the words of some bytes at some indexes, which are in order."""
+    assert not places or places[-1] < len(data) // 4
+    words = c_void_p(address_of_bytes(data))
+    index_library().index_add_to_words(words, _pointer(places), c_size_t(len(places)), c_uint32(amount))
 
 
 def add_to_words_in(words: array[int], amount: int, values: range = _EVERY_WORD) -> None:

@@ -276,7 +276,7 @@ class Extension:
             if start not in ends or any(self._code[start - self._start : end - self._start])
         ]
 
-    def _contents(self, earlier: bytes) -> tuple[bytes, list[AddedSection]]:
+    def _contents(self, earlier: bytes) -> tuple[bytearray, list[AddedSection]]:
         """Return the bytes of the whole added segment, and the sections that are new in it."""
         elf, base = self._elf, self._base
         start = earlier or bytes(added.HEADER_SIZE) + self._header_space.evicted
@@ -316,7 +316,7 @@ class Extension:
                 body += data
         self._check_reach(base + len(body))
         body[: added.HEADER_SIZE] = added.pack_header(last_note, ranges_at, len(ranges))
-        return bytes(body), pieces
+        return body, pieces
 
     def _index_rows(self, address: int) -> IndexWriter | None:
         """Describe the added code for the architecture's own unwind index, if the file has one."""

@@ -123,7 +123,8 @@ class FileLayout:
         if elf.header.phoff + elf.header.phnum * elf.header.phentsize > self._loaded_end:
             raise RefusedError(f"{elf.path}: its program headers are not loaded, so code cannot be added")
         self._old = bytearray(elf.data[self._loaded_end :])
-        self._new = bytearray()
+        self._new: list[bytes | bytearray] = []  # what is to follow the loaded bytes, in parts
+        self._end = self._loaded_end  # the offset after those
         self._edits: list[Edit] = []
         self._replaced: dict[int, bytes] = {}  # the new contents of sections that are not loaded, by index
         for edit in others:
@@ -155,9 +156,10 @@ class FileLayout:
 
     def _append(self, data: bytes | bytearray, align: int = 1, remainder: int = 0) -> int:
         """Append bytes at an offset that is `remainder` modulo `align`, and return that offset."""
-        self._new += bytes((remainder - self._loaded_end - len(self._new)) % align)
-        self._new += data
-        return self._loaded_end + len(self._new) - len(data)
+        padding = bytes((remainder - self._end) % align)
+        self._new += padding, data
+        self._end += len(padding) + len(data)
+        return self._end - len(data)
 
     def _add_section(self, piece: AddedSection, segment: Segment) -> None:
         """Add a section header for part of a segment. A new copy of an unwind table takes the name of the old one."""
@@ -195,7 +197,7 @@ class FileLayout:
         for start, end in around(growth.address, growth.address + len(growth.data), tables):
             self._add_section(AddedSection(DATA_SECTION, headers.SHF_WRITE, start, end - start), new)
 
-    def add_segment(self, address: int, contents: bytes, pieces: list[AddedSection]) -> None:
+    def add_segment(self, address: int, contents: bytearray, pieces: list[AddedSection]) -> None:
         """Add the executable segment, with a section header for each piece."""
         page, size = self._elf.architecture.largest_page, len(contents)
         offset = self._append(contents, page, address)
@@ -399,7 +401,7 @@ class FileLayout:
         )
         table = b"".join(headers.pack_segment(segment, elf.pointer_size) for segment in self._segments)
         table += self._header_space.shifted
-        rest = bytes(self._new).ljust(len(self._old), b"\0")
+        rest = b"".join(self._new).ljust(len(self._old), b"\0")
         parts = (
             ("ELF header", 0, header),
             ("program headers", elf.header.phoff, table),

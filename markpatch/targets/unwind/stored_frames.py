@@ -79,13 +79,13 @@ class FrameOutline(NamedTuple):
 
     def copy_for(self, address: int) -> bytearray:
         """Return the entries as they must be at another address. They keep their offsets."""
-        shift, words = self.address - address, self.words[:]
-        add_to_words(words, self.plain, shift)
+        shift, copy = self.address - address, bytearray(self.words)
+        add_to_words(copy, self.plain, shift)
         for entry in self.others:
             for offset, layout in entry.relative:
                 at = entry.address - self.address + offset
-                struct.pack_into(layout, words, at, struct.unpack_from(layout, words, at)[0] + shift)
-        return bytearray(words)
+                struct.pack_into(layout, copy, at, struct.unpack_from(layout, copy, at)[0] + shift)
+        return copy
 
     def has_same_frames_as(self, data: bytes, address: int, pointer_size: int) -> bool:
         """Return whether another .eh_frame has, at the same offsets, entries for the same code and handlers."""
