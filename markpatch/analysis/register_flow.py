@@ -1,8 +1,8 @@
 """Follows the values of scratch registers through code: where each comes from, and whether anything uses it."""
 
-import enum
 from collections.abc import Iterator
 
+from markpatch import enums
 from markpatch.analysis.calls import pc_thunk_register
 from markpatch.analysis.clobbers import Clobbers, CodeEntry, callee_of
 from markpatch.analysis.listing import Role
@@ -34,12 +34,12 @@ class Uses:
         return self.read | self.pushed | self.passed
 
 
-class Provenance(enum.Enum):
+class Provenance(enums.Enum):
     """Where the value of a register may come from."""
 
-    UNREAD_WRITE = enum.auto()  # an instruction of the function, with no use since
-    READ_WRITE = enum.auto()  # the same, but it has been used
-    ELSEWHERE = enum.auto()  # it may be an argument of the function, or the result of a call
+    UNREAD_WRITE = enums.auto()  # an instruction of the function, with no use since
+    READ_WRITE = enums.auto()  # the same, but it has been used
+    ELSEWHERE = enums.auto()  # it may be an argument of the function, or the result of a call
 
 
 class RegisterFlow:

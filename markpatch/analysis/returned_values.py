@@ -1,7 +1,6 @@
 """Works out what a function has in its integer registers as it returns: constants, its arguments, or neither."""
 
-import enum
-
+from markpatch import enums
 from markpatch.analysis.calls import pc_thunk_register
 from markpatch.analysis.clobbers import Clobbers, CodeEntry
 from markpatch.analysis.evaluation import FOLD
@@ -30,11 +29,11 @@ class _FrameAddress:
     offset: int  # from the stack pointer at the function's entry
 
 
-class AfterCall(enum.Enum):
+class AfterCall(enums.Enum):
     """What a call has left in a register."""
 
-    HARMLESS = enum.auto()  # the result of one of the harmless imports, such as `__real_F`
-    OTHER = enum.auto()  # any other function's result, or nothing of use
+    HARMLESS = enums.auto()  # the result of one of the harmless imports, such as `__real_F`
+    OTHER = enums.auto()  # any other function's result, or nothing of use
 
 
 Held = int | EntryValue | _FrameAddress | AfterCall | None  # None for anything else

@@ -39,7 +39,7 @@ def restartable_sequences(elf: ElfFile) -> list[RestartableSequence]:
     """
     named = [(section.address, section.address + section.size) for section in elf.sections if section.name == _SECTION]
     found = [sequence for start, end in named for sequence in _sequences_in(elf, start, end)]
-    signature = elf.architecture.threads.rseq_signature
+    signature = elf.architecture.rseq_signature
     if next(find_in_code(elf, signature), None) is None:
         return found
     for start, end in data_ranges(elf):

@@ -3,9 +3,9 @@
 A register or stack slot holds a `Value`: a set of possible values, one for each way in which it can have been set.
 """
 
-import enum
 from collections.abc import Callable, Iterable
 
+from markpatch import enums
 from markpatch.classes import NamedTuple
 
 
@@ -34,20 +34,20 @@ class JumpTable(NamedTuple):
     origin: int = 0
 
 
-class Kind(enum.IntEnum):
+class Kind(enums.IntEnum):
     """The kinds of possible value. Each comment says what the `value` field then holds."""
 
-    NUMBER = enum.auto()  # an int; addresses are link-time ones
-    STACK = enum.auto()  # an int: the offset from the stack pointer at the function's entry
-    INDEXED = enum.auto()  # an int, plus an unknown index
-    ENTRY = enum.auto()  # a JumpTable
-    NAMED_SLOT = enum.auto()  # the address of a Slot that was looked up by name
-    CONTENT = enum.auto()  # what a Read gave
-    CONTENT_WITH_MODE_BIT = enum.auto()  # a CONTENT with bit 0 set
-    IMPORT = enum.auto()  # a str: another module's symbol
-    UNKNOWN = enum.auto()
-    MANY = enum.auto()  # unknown, and so varied that constants are no longer kept
-    LOST = enum.auto()  # one of so many slots, or their contents, that they are no longer kept either
+    NUMBER = enums.auto()  # an int; addresses are link-time ones
+    STACK = enums.auto()  # an int: the offset from the stack pointer at the function's entry
+    INDEXED = enums.auto()  # an int, plus an unknown index
+    ENTRY = enums.auto()  # a JumpTable
+    NAMED_SLOT = enums.auto()  # the address of a Slot that was looked up by name
+    CONTENT = enums.auto()  # what a Read gave
+    CONTENT_WITH_MODE_BIT = enums.auto()  # a CONTENT with bit 0 set
+    IMPORT = enums.auto()  # a str: another module's symbol
+    UNKNOWN = enums.auto()
+    MANY = enums.auto()  # unknown, and so varied that constants are no longer kept
+    LOST = enums.auto()  # one of so many slots, or their contents, that they are no longer kept either
 
 
 class PossibleValue(NamedTuple):

@@ -1,8 +1,8 @@
 """Describes where a function finds its arguments and leaves its result."""
 
-import enum
 from collections.abc import Iterable, Iterator, Mapping
 
+from markpatch import enums
 from markpatch.classes import NamedTuple
 from markpatch.model import Memory, Place, Register
 
@@ -17,13 +17,13 @@ class ArgumentKind(NamedTuple):
     has_wide_member: bool = False  # It is a record with a number of two words in it.
 
 
-class RecordPassing(enum.Enum):
+class RecordPassing(enums.Enum):
     """How a convention passes a structure. The last two give up to four equal floats their own registers."""
 
-    ON_STACK = enum.auto()
-    BY_WORDS = enum.auto()  # up to two words in registers, each by what it holds
-    SMALL_OR_BY_REFERENCE = enum.auto()  # up to two words in integer registers
-    SPLIT = enum.auto()  # as many words as fit in integer registers, and the rest on the stack
+    ON_STACK = enums.auto()
+    BY_WORDS = enums.auto()  # up to two words in registers, each by what it holds
+    SMALL_OR_BY_REFERENCE = enums.auto()  # up to two words in integer registers
+    SPLIT = enums.auto()  # as many words as fit in integer registers, and the rest on the stack
 
 
 class CallingConvention(NamedTuple):

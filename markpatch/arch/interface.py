@@ -4,15 +4,15 @@ import abc
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from markpatch.arch.linking import Linking
-from markpatch.arch.threads import ThreadRules
 from markpatch.classes import NamedTuple
 from markpatch.model import IsaName, Place
 
 if TYPE_CHECKING:
     from markpatch.arch.static_linking import StaticLinking
+    from markpatch.arch.threads import ThreadRules
 
 Reader = Callable[[int, int], bytes]  # from an address and a size to as many of those bytes as there are
 
@@ -168,16 +168,6 @@ class UnwindIndex(abc.ABC):
         """Return a copy of a table for another address, with more rows merged into it in order."""
 
 
-class StoppedThread(Protocol):
-    """The registers of a thread that ptrace has stopped, by their offsets in the host's struct user."""
-
-    def read(self, offset: int) -> int:
-        """Return the register at an offset, as a signed number."""
-
-    def write(self, offset: int, value: int) -> None:
-        """Set the register at an offset."""
-
-
 class InstructionSet(abc.ABC):
     """One encoding of instructions. An architecture may have several, such as Arm and Thumb-2."""
 
@@ -263,7 +253,8 @@ class Architecture(abc.ABC):
     landing_pads: LandingPads | None = None
     shadow_stack: ShadowStack | None = None  # None if Linux gives its programs no shadow stack
     toolchain: Toolchain
-    threads: ThreadRules
+    threads: "ThreadRules"
+    rseq_signature: bytes  # RSEQ_SIG, which C libraries require just before the abort handler of a restartable sequence
 
     def __init__(self) -> None:
         self.instruction_sets = tuple(mode(self) for mode in self.modes)
@@ -288,12 +279,6 @@ class Architecture(abc.ABC):
     def is_written_whole(self, address: int, size: int) -> bool:
         """Return whether a write of several bytes through /proc/PID/mem is atomic for other threads."""
         return False
-
-    def undo_interruption(self, thread: StoppedThread) -> None:  # noqa: B027 - most have nothing to do
-        """Make a system call restart, if a ptrace stop made it fail with EINTR.
-
-        The host must be of this architecture.
-        """
 
 
 def signed_field(distance: int, bits: int, scale: int) -> int | None:

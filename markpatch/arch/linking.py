@@ -1,9 +1,9 @@
 """Describes what a linker does for each type of relocation in an object file."""
 
 import abc
-import enum
 from collections.abc import Collection, Mapping
 
+from markpatch import enums
 from markpatch.classes import NamedTuple, dataclass
 from markpatch.model import IsaName
 
@@ -46,14 +46,14 @@ class BitField:
         return word.to_bytes(self.size, "little")
 
 
-class Formula(enum.Enum):
+class Formula(enums.Enum):
     """How a relocation's number follows from its target."""
 
-    ABSOLUTE = enum.auto()
-    RELATIVE = enum.auto()  # the distance from the field
-    BRANCH = enum.auto()  # like RELATIVE, but it may lead to a linker's stub
-    PAGES = enum.auto()  # the distance between the two pages
-    FROM_GOT = enum.auto()  # the distance from the GOT
+    ABSOLUTE = enums.auto()
+    RELATIVE = enums.auto()  # the distance from the field
+    BRANCH = enums.auto()  # like RELATIVE, but it may lead to a linker's stub
+    PAGES = enums.auto()  # the distance between the two pages
+    FROM_GOT = enums.auto()  # the distance from the GOT
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Each decoder lifts capstone's output to `Instruction`, so the analysis works ali
 import enum
 from typing import TYPE_CHECKING, Literal
 
+from markpatch import enums
 from markpatch.classes import dataclass
 from markpatch.model import IsaName
 
@@ -48,14 +49,14 @@ class Store:
 SP, FLAGS, BOUND = "sp", "flags", "bound"
 
 
-class Transfer(enum.Enum):
+class Transfer(enums.Enum):
     """Where control goes after an instruction."""
 
-    NEXT = enum.auto()
-    JUMP = enum.auto()
-    CALL = enum.auto()
-    RETURN = enum.auto()
-    STOP = enum.auto()
+    NEXT = enums.auto()
+    JUMP = enums.auto()
+    CALL = enums.auto()
+    RETURN = enums.auto()
+    STOP = enums.auto()
 
 
 class Trait(enum.IntFlag):

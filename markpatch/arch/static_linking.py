@@ -1,32 +1,32 @@
 """What the linker of fixes needs to know of an architecture: its thread-local relocations, and its glue code."""
 
 import abc
-import enum
 from collections.abc import Collection, Mapping
 
+from markpatch import enums
 from markpatch.arch.linking import RelocationKind
 from markpatch.arch.neutral import Instruction
 from markpatch.classes import NamedTuple
 
 
-class ThreadWord(enum.Enum):
+class ThreadWord(enums.Enum):
     """What a word of the GOT says of a thread-local variable."""
 
-    MODULE = enum.auto()  # the number of the file that has it
-    BLOCK_OFFSET = enum.auto()  # its offset among that file's thread-locals
-    THREAD_OFFSET = enum.auto()  # its distance from the thread pointer
-    DESCRIPTOR = enum.auto()  # two words: a function that returns that distance, and the function's argument
+    MODULE = enums.auto()  # the number of the file that has it
+    BLOCK_OFFSET = enums.auto()  # its offset among that file's thread-locals
+    THREAD_OFFSET = enums.auto()  # its distance from the thread pointer
+    DESCRIPTOR = enums.auto()  # two words: a function that returns that distance, and the function's argument
 
 
-class ThreadModel(enum.Enum):
+class ThreadModel(enums.Enum):
     """The ways in which compiled code finds a thread-local variable."""
 
-    GENERAL_DYNAMIC = enum.auto()  # it calls a library's function with a MODULE and a BLOCK_OFFSET
-    LOCAL_DYNAMIC = enum.auto()  # it calls that function for the start of its own file's block
-    IN_BLOCK = enum.auto()  # and then adds this constant
-    DESCRIPTOR = enum.auto()
-    INITIAL_EXEC = enum.auto()  # it reads a THREAD_OFFSET
-    LOCAL_EXEC = enum.auto()  # that distance is a constant
+    GENERAL_DYNAMIC = enums.auto()  # it calls a library's function with a MODULE and a BLOCK_OFFSET
+    LOCAL_DYNAMIC = enums.auto()  # it calls that function for the start of its own file's block
+    IN_BLOCK = enums.auto()  # and then adds this constant
+    DESCRIPTOR = enums.auto()
+    INITIAL_EXEC = enums.auto()  # it reads a THREAD_OFFSET
+    LOCAL_EXEC = enums.auto()  # that distance is a constant
 
 
 class ThreadRelocation(NamedTuple):

@@ -4,12 +4,12 @@ The dispatcher's own entry, which saves the registers, is in the assembly files 
 """
 
 import abc
-import enum
 import io
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, Literal
 
+from markpatch import enums
 from markpatch.arch.calling_convention import CallingConvention
 from markpatch.arch.cfi import FrameSeries, FrameTemplate, StandIn
 from markpatch.arch.encoder import Encoder
@@ -37,13 +37,13 @@ class Modifier(NamedTuple):
     mask: int | None = None  # of the bits that are kept
 
 
-class Referent(enum.Enum):
+class Referent(enums.Enum):
     """Something whose address a stub holds."""
 
-    SITE = enum.auto()
-    DESCRIPTOR = enum.auto()  # its struct site
-    ENTER = enum.auto()  # the dispatcher's markpatch_enter, or a recording stub
-    RESUME = enum.auto()  # where the program continues
+    SITE = enums.auto()
+    DESCRIPTOR = enums.auto()  # its struct site
+    ENTER = enums.auto()  # the dispatcher's markpatch_enter, or a recording stub
+    RESUME = enums.auto()  # where the program continues
 
 
 Reference = Callable[[int, int], bytes]  # gives the code, for a first address, that refers to a second one

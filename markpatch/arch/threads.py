@@ -6,6 +6,7 @@ The remote-call stub that such threads run is at the end of the assembly file in
 import abc
 import functools
 from collections.abc import Callable
+from typing import Protocol
 
 from markpatch.classes import NamedTuple
 
@@ -75,6 +76,16 @@ def signed(value: int, bits: int) -> int:
     return value - (1 << bits) if value >> bits - 1 else value
 
 
+class StoppedThread(Protocol):
+    """The registers of a thread that ptrace has stopped, by their offsets in the host's struct user."""
+
+    def read(self, offset: int) -> int:
+        """Return the register at an offset, as a signed number."""
+
+    def write(self, offset: int, value: int) -> None:
+        """Set the register at an offset."""
+
+
 class ThreadRules(abc.ABC):
     """One architecture's registers, system calls and signal frames."""
 
@@ -101,7 +112,6 @@ class ThreadRules(abc.ABC):
     frame: SignalFrame
     exec_code: tuple[bytes, ...]  # for each mode: a regular expression for how a C library makes the execve call
     clock_symbol: str  # clock_gettime, in the vDSO
-    rseq_signature: bytes  # RSEQ_SIG, which C libraries require just before the abort handler of a restartable sequence
     reach: int  # how far from its module a scratch region may be
 
     landing_size = 0  # the size of the code that `landing` returns
@@ -174,6 +184,12 @@ class ThreadRules(abc.ABC):
         The result is None if the thread's own code is too far from that address.
         """
         return b""
+
+    def undo_interruption(self, thread: StoppedThread) -> None:  # noqa: B027 - most have nothing to do
+        """Make a system call restart, if a ptrace stop made it fail with EINTR.
+
+        The host must be of this architecture.
+        """
 
     def can_resume(self, registers: Registers) -> bool:
         """Return whether the remote-call stub can restore a thread with these registers."""

@@ -1,9 +1,9 @@
 """The memory model: decides whether one access is ordered before another on every path between them."""
 
-import enum
 from collections.abc import Callable
 from typing import Literal
 
+from markpatch import enums
 from markpatch.analysis.graph import Graph, Node
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Trait, Transfer
@@ -12,7 +12,7 @@ from markpatch.classes import dataclass, field
 Accesses = Literal["loads", "stores"]
 
 
-class Verdict(enum.IntEnum):
+class Verdict(enums.IntEnum):
     """Whether every path between two accesses orders them. A larger value is worse."""
 
     ORDERED = 0
@@ -20,12 +20,12 @@ class Verdict(enum.IntEnum):
     UNORDERED = 2
 
 
-class _Passed(enum.Enum):
+class _Passed(enums.Enum):
     """How much of a barrier a backward walk from the second access has passed."""
 
-    NOTHING = enum.auto()
-    HALF = enum.auto()  # an isb that needs a dependent branch before it, or an acquire that needs a release
-    BARRIER = enum.auto()
+    NOTHING = enums.auto()
+    HALF = enums.auto()  # an isb that needs a dependent branch before it, or an acquire that needs a release
+    BARRIER = enums.auto()
 
 
 @dataclass

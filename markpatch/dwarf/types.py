@@ -1,9 +1,9 @@
 """Reads the types of debug information. Anything here raises DebugInfoError if that is damaged."""
 
-import enum
 import functools
 from collections.abc import Iterator
 
+from markpatch import enums
 from markpatch.classes import NamedTuple
 from markpatch.dwarf.constants import RECORD_TAGS, At, Operator, Tag
 from markpatch.dwarf.entries import Entry
@@ -14,18 +14,18 @@ _DEEPEST = 64  # types inside each other; only damage makes more
 _TOO_DEEP = "it is damaged: a type contains itself"
 
 
-class Category(enum.Enum):
+class Category(enums.Enum):
     """What sort of thing a type describes."""
 
-    VOID = enum.auto()
-    SIGNED = enum.auto()  # an integer, a character or an enumeration
-    UNSIGNED = enum.auto()  # the same, or a boolean
-    FLOAT = enum.auto()
-    POINTER = enum.auto()
-    REFERENCE = enum.auto()
-    ARRAY = enum.auto()
-    RECORD = enum.auto()  # a structure, a class or a union
-    OTHER = enum.auto()  # such as a function or a complex number
+    VOID = enums.auto()
+    SIGNED = enums.auto()  # an integer, a character or an enumeration
+    UNSIGNED = enums.auto()  # the same, or a boolean
+    FLOAT = enums.auto()
+    POINTER = enums.auto()
+    REFERENCE = enums.auto()
+    ARRAY = enums.auto()
+    RECORD = enums.auto()  # a structure, a class or a union
+    OTHER = enums.auto()  # such as a function or a complex number
 
 
 _BY_TAG = {

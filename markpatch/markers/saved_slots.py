@@ -5,9 +5,9 @@ of the slot's own symbol, which is not loaded and is otherwise 0 or the size of 
 encoding.
 """
 
-import enum
 import weakref
 
+from markpatch import enums
 from markpatch.classes import NamedTuple
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
@@ -20,7 +20,7 @@ EMPTY_FUNCTION = "__mark_empty_function"
 _VERSION = 1
 
 
-class SavedKind(enum.IntEnum):
+class SavedKind(enums.IntEnum):
     """The ways in which a saved value is encoded."""
 
     NUMBER = 0  # such as the 1, 2, 3 of clang's -mretpoline
@@ -29,7 +29,7 @@ class SavedKind(enum.IntEnum):
     UNLINKED = 3  # saved in an object file, so it counts from something that the link keeps: see _Origin
 
 
-class _Origin(enum.IntEnum):
+class _Origin(enums.IntEnum):
     """What an UNLINKED value counts from, in its low two bits. The next bit is a distance's sign, the rest its size."""
 
     CURRENT = 0  # what the slot holds in the file

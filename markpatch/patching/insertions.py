@@ -4,34 +4,32 @@ A new kind of patch is a new subclass of `Payload`. The planner and the trampoli
 """
 
 import abc
-import enum
 from collections.abc import Hashable
 
+from markpatch import enums
 from markpatch.analysis.outlines import Outline
 from markpatch.classes import NamedTuple, dataclass
 from markpatch.model import IsaName
 from markpatch.patching.relocations import Code
 
 
-class Timing(enum.Enum):
+class Timing(enums.Enum):
     """When a payload runs, relative to an instruction."""
 
-    BEFORE = enum.auto()  # jumps to the instruction can be made to skip the payload
-    JUST_BEFORE = enum.auto()  # after the payloads that come BEFORE, and on every way to the instruction
-    INSTEAD = enum.auto()  # the payload replaces the instruction
-    IF_TAKEN = enum.auto()  # the instruction is a conditional jump, and the payload runs on the way to its target
-    AFTER = enum.auto()  # once the instruction has fallen through
-
-    __hash__ = object.__hash__  # An enum's own is written in Python, and ten times slower.
+    BEFORE = enums.auto()  # jumps to the instruction can be made to skip the payload
+    JUST_BEFORE = enums.auto()  # after the payloads that come BEFORE, and on every way to the instruction
+    INSTEAD = enums.auto()  # the payload replaces the instruction
+    IF_TAKEN = enums.auto()  # the instruction is a conditional jump, and the payload runs on the way to its target
+    AFTER = enums.auto()  # once the instruction has fallen through
 
 
-class Leeway(enum.Enum):
+class Leeway(enums.Enum):
     """Which other instruction may carry a payload in running code. In a file, the point's own always does."""
 
-    NONE = enum.auto()
-    USDT_NOP = enum.auto()  # a neighbour of the nop, which other tracers may be using
-    SYSTEM_CALL = enum.auto()  # the instruction before the system call, which cannot be displaced itself
-    FUNCTION_START = enum.auto()  # any of the function's first few instructions
+    NONE = enums.auto()
+    USDT_NOP = enums.auto()  # a neighbour of the nop, which other tracers may be using
+    SYSTEM_CALL = enums.auto()  # the instruction before the system call, which cannot be displaced itself
+    FUNCTION_START = enums.auto()  # any of the function's first few instructions
 
 
 class PatchPoint(NamedTuple):
@@ -79,7 +77,7 @@ class Payload:
         return None
 
 
-class Turn(enum.IntEnum):
+class Turn(enums.IntEnum):
     """When a group gets its sites. Each turn has only the bytes that the earlier ones have left."""
 
     SINGLE_POINTS = 0

@@ -1,9 +1,9 @@
 """The values that a probe reports. Each is a field with a name, a type and a location."""
 
-import enum
 from collections.abc import Sequence
 from typing import Any
 
+from markpatch import enums
 from markpatch.classes import NamedTuple
 from markpatch.layouts import dispatcher
 from markpatch.layouts import probe as layout
@@ -15,7 +15,7 @@ _LONGEST_PATH = 32
 RESULT, FRAME = "ret", "frame"  # the names of a function's result, and of the stack pointer that its call began with
 
 
-class TypeKind(enum.IntEnum):
+class TypeKind(enums.IntEnum):
     """What sort of value a field holds. c_src/shared/probe.h describes each."""
 
     UNKNOWN = layout.TYPE_UNKNOWN

@@ -1,8 +1,8 @@
 """The record that describes a probe, whichever source it comes from."""
 
-import enum
 from typing import TYPE_CHECKING
 
+from markpatch import enums
 from markpatch.arch.code import STUBS
 from markpatch.classes import NamedTuple
 from markpatch.layouts import probe as layout
@@ -20,7 +20,7 @@ class UnpatchableError(Exception):
 ENTRY, RETURN = ":entry", ":return"  # the endings of the names of a function's two probes
 
 
-class ProbeKind(enum.IntEnum):
+class ProbeKind(enums.IntEnum):
     """What a probe observes. c_src/shared/probe.h describes each."""
 
     MARKER = layout.PROBE_MARKER

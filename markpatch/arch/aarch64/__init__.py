@@ -49,6 +49,7 @@ class _AArch64(Architecture):
     largest_page = 1 << 16
     modes = (_A64,)
     threads = from_module("threads", "THREADS")
+    rseq_signature = (0xD428BC00).to_bytes(4, "little")
     relocations = RelocationTypes(relative=1027, absolute=257, got=1025, plt=1026)
     indirect_relocation = 1032
     linking = from_module("linking", "LINKING")

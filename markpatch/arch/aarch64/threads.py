@@ -71,7 +71,6 @@ class _AArch64Threads(ThreadRules):
     exec_code = (rb"\xa8\x1b\x80\xd2\x01\0\0\xd4",)
     clock_symbol = "__kernel_clock_gettime"
     reach = 120 << 20
-    rseq_signature = (0xD428BC00).to_bytes(4, "little")
     landing_size = 24
 
     def for_remote_call(self, registers: Registers) -> Registers:

@@ -75,6 +75,7 @@ class _Arm(Architecture):
     largest_page = 1 << 16
     modes = (_A32, _Thumb)
     threads = from_module("threads", "THREADS")
+    rseq_signature = (0xE7F5DEF3).to_bytes(4, "little")
     relocations = RelocationTypes(relative=23, absolute=2, got=21, plt=22)
     indirect_relocation = 160
     linking = from_module("linking", "LINKING")

@@ -73,7 +73,6 @@ class _ArmThreads(ThreadRules):
     exec_code = (rb"\x0b\x70\xa0\xe3\0\0\0\xef", rb"(?:\x0b\x27|\x4f\xf0\x0b\x07)\0\xdf")
     clock_symbol = "__vdso_clock_gettime"
     reach = 15 << 20  # that of a Thumb branch
-    rseq_signature = (0xE7F5DEF3).to_bytes(4, "little")
 
     def for_remote_call(self, registers: Registers) -> Registers:
         return {"cpsr": registers["cpsr"] & ~_THUMB}

@@ -10,12 +10,11 @@ from markpatch.arch.interface import (
     LandingPads,
     RelocationTypes,
     ShadowStack,
-    StoppedThread,
     Toolchain,
     from_module,
     signed_field,
 )
-from markpatch.arch.x86 import operands, threads
+from markpatch.arch.x86 import operands
 from markpatch.model import Place
 
 _LONG_NOP = rb"[\x66\x2e]*(?:\x90|\x0f\x1f)"
@@ -81,6 +80,7 @@ class _X86(Architecture):
 
     largest_page = 1 << 12
     relocations = RelocationTypes(relative=8, absolute=1, got=6, plt=7)
+    rseq_signature = (0x53053053).to_bytes(4, "little")
 
 
 class _Amd64(_X86):
@@ -91,7 +91,7 @@ class _Amd64(_X86):
     indirect_relocation = 37
     pointer_size = 8
     modes = (_LongMode,)
-    threads = threads.BITS_64
+    threads = from_module("threads", "BITS_64")
     linking = from_module("linking", "BITS_64")
     static_linking = from_module("static_linking", "BITS_64")
     columns = Columns(stack=7, pc=16, return_address=16, pc_is_readable=True)
@@ -104,9 +104,6 @@ class _Amd64(_X86):
     def parse_place(self, text: str) -> Place | None:
         return operands.parse_place(text, operands.BITS_64)
 
-    def undo_interruption(self, thread: StoppedThread) -> None:
-        threads.undo_interruption(thread)
-
 
 class _I386(_X86):
     """The 32-bit x86 architecture."""
@@ -116,7 +113,7 @@ class _I386(_X86):
     indirect_relocation = 42
     pointer_size = 4
     modes = (_ProtectedMode,)
-    threads = threads.BITS_32
+    threads = from_module("threads", "BITS_32")
     linking = from_module("linking", "BITS_32")
     static_linking = from_module("static_linking", "BITS_32")
     has_got_offsets = True

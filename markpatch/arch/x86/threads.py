@@ -5,11 +5,11 @@ import re
 import struct
 from collections.abc import Callable
 
-from markpatch.arch.interface import StoppedThread
 from markpatch.arch.threads import (
     EndedCall,
     Registers,
     SignalFrame,
+    StoppedThread,
     StubExit,
     StubExits,
     SystemCalls,
@@ -40,19 +40,6 @@ _I386_CALLS = numbers_by_name(
 _REGISTER_CODES = ("ax", "cx", "dx", "bx", "sp", "bp", "si", "di", "r8", "r9", "r10")
 
 
-def undo_interruption(thread: StoppedThread) -> None:
-    """Make a system call restart, if a ptrace stop has made it fail with EINTR. This is for an x86-64 host.
-
-    Most calls restart by themselves after a stop, but epoll_wait and a few others do not. With ERESTARTNOHAND as their
-    result they restart too, and still fail if a signal handler runs.
-    """
-    rules = {0x33: BITS_64, 0x23: BITS_32}.get(thread.read(_CS))
-    if rules is None or thread.read(_RAX) % rules.span != -errno.EINTR % rules.span:
-        return
-    if thread.read(_ORIG_RAX) % rules.span in rules.fragile_calls:
-        thread.write(_RAX, -_ERESTARTNOHAND)
-
-
 class _X86Threads(ThreadRules):
     """The parts of the Linux ABI that x86-64 and i386 threads share."""
 
@@ -60,7 +47,6 @@ class _X86Threads(ThreadRules):
     entered_number = "call"
     clock_symbol = "__vdso_clock_gettime"
     reach = 1 << 30
-    rseq_signature = (0x53053053).to_bytes(4, "little")
     vector_sets = (2, 0x202)  # NT_PRFPREG and NT_X86_XSTATE
     can_avoid_restart_syscall = True
     restart_yields_to_handlers = True
@@ -166,6 +152,18 @@ class _Amd64Threads(_X86Threads):
     )
     frame = SignalFrame(rb"\x33\0\0\0\0\0\x2b\0", pc=-16, sp=-24)  # the segment registers
     exec_code = (rb"\xb8\x3b\0\0\0\x0f\x05",)
+
+    def undo_interruption(self, thread: StoppedThread) -> None:
+        """Make a system call restart, if a ptrace stop has made it fail with EINTR.
+
+        Most calls restart by themselves after a stop, but epoll_wait and a few others do not. With ERESTARTNOHAND as
+        their result they restart too, and still fail if a signal handler runs.
+        """
+        rules = {0x33: BITS_64, 0x23: BITS_32}.get(thread.read(_CS))
+        if rules is None or thread.read(_RAX) % rules.span != -errno.EINTR % rules.span:
+            return
+        if thread.read(_ORIG_RAX) % rules.span in rules.fragile_calls:
+            thread.write(_RAX, -_ERESTARTNOHAND)
 
 
 class _I386Threads(_X86Threads):

@@ -1,9 +1,9 @@
 """Finds the sections just after the program header table that can move out of its way when it grows."""
 
-import enum
 import struct
 from collections.abc import Sequence
 
+from markpatch import enums
 from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf import relocations as dt
@@ -30,12 +30,12 @@ _UNUSED_SYMBOLS = ("__abi_tag", "__markpatch1_", "$", ".L")
 _OFFSET_COUNTS = {records.NOTE_MODULE: 3, records.NOTE_RUNTIME: 1}
 
 
-class SectionRole(enum.IntEnum):
+class SectionRole(enums.IntEnum):
     """The kinds of movable section, in the order in which they give up their place on the first page."""
 
-    LOADER_DATA = enum.auto()  # the dynamic linker's name, or one of its tables
-    NOTE = enum.auto()
-    BUILD_ID = enum.auto()
+    LOADER_DATA = enums.auto()  # the dynamic linker's name, or one of its tables
+    NOTE = enums.auto()
+    BUILD_ID = enums.auto()
 
 
 class MovableSection(NamedTuple):

@@ -1,7 +1,6 @@
 """The file or stream to which a trace is written. It is private, and replaces nothing that the program needs."""
 
 import contextlib
-import enum
 import io
 import os
 import stat
@@ -9,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
+from markpatch import enums
 from markpatch.errors import WriteError
 from markpatch.tracing.output.files_in_use import (
     TraceSources,
@@ -23,7 +23,7 @@ _PRIVATE = 0o600
 _FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
-class OutputKind(enum.Enum):
+class OutputKind(enums.Enum):
     """What is written, which decides what else may be written to the same place."""
 
     TEXT = "trace"  # Lines, of text or of JSON, which share standard output with the command.

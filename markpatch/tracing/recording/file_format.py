@@ -1,12 +1,12 @@
 """The file that `record` writes (docs/formats.md): a header, and then blocks that each have a checksum."""
 
-import enum
 import json
 import struct
 import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from markpatch import enums
 from markpatch.classes import NamedTuple
 from markpatch.errors import BadFileError
 from markpatch.native.drain import address_of, drain, output_buffer
@@ -24,7 +24,7 @@ _LONGEST_NOTES = 256 << 20
 _MOST_WORDS = 2 * LARGEST_PIECE // 8  # of a piece
 
 
-class BlockKind(enum.IntEnum):
+class BlockKind(enums.IntEnum):
     """What a block holds."""
 
     NOTES = 1  # compressed JSON

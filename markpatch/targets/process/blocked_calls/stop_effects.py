@@ -1,9 +1,9 @@
 """Predicts what a ptrace stop would do to the system call that a thread sleeps in, without waking the thread."""
 
 import _socket as socket  # `socket` itself takes 2 ms to import.
-import enum
 import select
 
+from markpatch import enums
 from markpatch.targets.process.blocked_calls import call_arguments
 from markpatch.targets.process.blocked_calls.call_arguments import (
     CallRequest,
@@ -21,15 +21,15 @@ _RESTARTED_BY_OTHER_CALL = ("nanosleep", "clock_nanosleep", "clock_nanosleep_tim
 _TIMER_ABSTIME, _FUTEX_COMMAND, _FUTEX_WAIT = 1, 0x7F, 0
 
 
-class StopEffect(enum.IntEnum):
+class StopEffect(enums.IntEnum):
     """What a stop does to a blocked call, from the least harm to the most."""
 
-    NONE = enum.auto()  # the thread goes back into the same call, at the same instruction, and ends it on time
-    SHORTENS_TIMEOUT = enum.auto()  # it goes back into the same call, with our estimate of the time that is left
-    STUB_KEEPS_TIMEOUT = enum.auto()  # the timeout would start again, but a stub can wait for the rest of it
-    STUB_FINISHES = enum.auto()  # the call would return early, but a stub can do the rest
-    RESTARTS_TIMEOUT = enum.auto()  # the timeout starts again, and nothing can prevent that
-    CUTS_SHORT = enum.auto()  # the call may return early or fail, and nothing can prevent that
+    NONE = enums.auto()  # the thread goes back into the same call, at the same instruction, and ends it on time
+    SHORTENS_TIMEOUT = enums.auto()  # it goes back into the same call, with our estimate of the time that is left
+    STUB_KEEPS_TIMEOUT = enums.auto()  # the timeout would start again, but a stub can wait for the rest of it
+    STUB_FINISHES = enums.auto()  # the call would return early, but a stub can do the rest
+    RESTARTS_TIMEOUT = enums.auto()  # the timeout starts again, and nothing can prevent that
+    CUTS_SHORT = enums.auto()  # the call may return early or fail, and nothing can prevent that
 
     @property
     def is_repairable(self) -> bool:

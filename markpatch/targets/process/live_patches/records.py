@@ -8,6 +8,7 @@ import enum
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from markpatch import enums
 from markpatch.classes import NamedTuple
 from markpatch.errors import RefusedError
 from markpatch.targets.process.modules import Module, Process
@@ -18,7 +19,7 @@ from markpatch.targets.process.scratch_regions import PATCH_KEY, ProcessRegion
 STATE_SIZE = 16  # the bytes of data that a region keeps for its PartState
 
 
-class PartState(enum.IntEnum):
+class PartState(enums.IntEnum):
     """The values of the first byte of a part's region."""
 
     VACANT = 0  # the part is out, and no thread is in its code

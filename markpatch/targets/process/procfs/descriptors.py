@@ -3,7 +3,6 @@
 import _socket as socket  # `socket` itself takes 2 ms to import.
 import contextlib
 import ctypes
-import enum
 import functools
 import os
 import re
@@ -12,6 +11,7 @@ import struct
 import termios
 from collections.abc import Callable, Iterator
 
+from markpatch import enums
 from markpatch.classes import NamedTuple
 from markpatch.kernel import system_call
 from markpatch.regexes import regex
@@ -31,18 +31,18 @@ _libc = ctypes.CDLL(None, use_errno=True)
 OptionReader = Callable[[int, str], tuple[int, ...]]
 
 
-class FileKind(enum.Enum):
+class FileKind(enums.Enum):
     """The kinds of file that differ in when a transfer may end short."""
 
-    REGULAR = enum.auto()
-    PIPE = enum.auto()
-    STREAM_SOCKET = enum.auto()
-    MESSAGE_SOCKET = enum.auto()
-    HIDDEN_SOCKET = enum.auto()  # only its own process can read its options, as pidfd_getfd is denied
-    TERMINAL = enum.auto()
-    EVENTS = enum.auto()  # a file such as an eventfd, whose calls transfer nothing until they can return
-    ENDLESS = enum.auto()  # a device that never blocks, and whose reads only a signal cuts short
-    OTHER = enum.auto()  # anything else, and whatever is in non-blocking mode or cannot be examined
+    REGULAR = enums.auto()
+    PIPE = enums.auto()
+    STREAM_SOCKET = enums.auto()
+    MESSAGE_SOCKET = enums.auto()
+    HIDDEN_SOCKET = enums.auto()  # only its own process can read its options, as pidfd_getfd is denied
+    TERMINAL = enums.auto()
+    EVENTS = enums.auto()  # a file such as an eventfd, whose calls transfer nothing until they can return
+    ENDLESS = enums.auto()  # a device that never blocks, and whose reads only a signal cuts short
+    OTHER = enums.auto()  # anything else, and whatever is in non-blocking mode or cannot be examined
 
 
 class OpenFile(NamedTuple):

@@ -6,7 +6,6 @@ to take: stops are looked at with WNOWAIT, because reaping one makes the kernel 
 
 import contextlib
 import ctypes
-import enum
 import errno
 import gc
 import os
@@ -17,6 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from markpatch import enums
 from markpatch.arch import architecture_of_host
 from markpatch.arch.interface import Architecture
 from markpatch.arch.threads import Registers
@@ -38,6 +38,7 @@ _BRIEF_SLEEP = 0.02  # seconds for which one sleeping thread may keep the others
 _BETWEEN_LOOKS = 0.002  # seconds, so that a call that cannot be finished is seen just as it begins
 _DEFERRED_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP
 _HOST = architecture_of_host()
+_HOST_THREADS = _HOST.threads if _HOST else None  # Their module is imported now, and not while a thread is held.
 
 # A PyDLL keeps Python's lock, which a busy thread would otherwise take for milliseconds while the target is stopped.
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -72,14 +73,14 @@ class OutOfDateError(RefusedError):
         super().__init__(message)
 
 
-class Stop(enum.Enum):
+class Stop(enums.Enum):
     """Why a thread is not running."""
 
-    INTERRUPT = enum.auto()
-    SIGNAL = enum.auto()
-    SYSTEM_CALL = enum.auto()  # on the way in or out
-    EXEC = enum.auto()
-    GONE = enum.auto()
+    INTERRUPT = enums.auto()
+    SIGNAL = enums.auto()
+    SYSTEM_CALL = enums.auto()  # on the way in or out
+    EXEC = enums.auto()
+    GONE = enums.auto()
 
 
 class _IoVector(ctypes.Structure):
@@ -186,8 +187,8 @@ class Tracee:
         else:
             self.stop = Stop.INTERRUPT if event.si_status >> 8 else Stop.SIGNAL
             self.signal = event.si_status if self.stop is Stop.SIGNAL else 0
-            if _HOST:
-                _HOST.undo_interruption(self)
+            if _HOST_THREADS:
+                _HOST_THREADS.undo_interruption(self)
         return self.stop
 
     def wait(self, patience: float = PATIENCE) -> Stop:
