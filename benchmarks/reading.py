@@ -23,7 +23,8 @@ _RUNS = 5
 def _recorded(program: Path, shape: str, count: int, each: int) -> Path:
     """A recording of programs/growing.c, which has lost no call."""
     path = WORK / f"growing_{count}_{each}.rec"
-    run(*MARKPATCH, "record", "-f", "step=%d", "-f", "serve", "-o", path, "--", program, shape, count, each)
+    options = "-f", "step=%d", "-f", "serve", "--threads", 4096  # A child's ring is free only once the tool has looked.
+    run(*MARKPATCH, "record", *options, "-o", path, "--", program, shape, count, each)
     table = json.loads(run(*MARKPATCH, "stat", "--json", "-i", path).stdout)["rows"]
     check_count(sum(row["count"] for row in table), count * each)
     return path

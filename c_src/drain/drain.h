@@ -172,7 +172,7 @@ struct thread_records {
 
 /* A histogram keeps this many bits of a duration, so the middle of a bucket is within 1.6% of all that is in it. */
 enum { DURATION_BITS = 6, PER_OCTAVE = 1 << (DURATION_BITS - 1), OCTAVES = 64 - DURATION_BITS + 2 };
-enum { TALLIED, TALLY_ASKS_FOR_PLAN, TALLY_ASKS_FOR_FRAME, TALLY_NO_MEMORY };
+enum { TALLIED, TALLY_ASKS, TALLY_NO_MEMORY };
 enum { FROM_NOTHING, FROM_FIRST, FROM_LAST, FROM_NAME, FROM_PID, FROM_TID, FROM_DURATION, FROM_STACK };
 
 /* Where a span or an event has a field of --by or --sum. */
@@ -191,15 +191,14 @@ struct row_plan {
     struct value_source by[];
 };
 
-/* The function that a stack frame is in. */
+/* What the table of frames (frames.h) has as the text of a frame. */
 struct frame_name {
-    uint32_t number, size;       /* Python's number for its name, or 0 if it has none; and the length of that */
-    uint32_t is_left_out_at_top; /* It belongs to markpatch.h. */
+    uint32_t number, size; /* Python's number for its name, and the length of that */
 };
 
 /* An item of a key starts with its kind and its size in bytes, of 32 bits each. That many bytes follow, padded to whole
- * words. A number's are its magnitude, or the bits of a double. A text's are UTF-8. A stack has two words a frame: the
- * number of its name, or else 0 and its address. ITEM_NAME stands for the row's name. */
+ * words. A number's are its magnitude, or the bits of a double. A text's are UTF-8. A stack has a word for each frame,
+ * which is the number of its name. ITEM_NAME stands for the row's name. */
 enum { ITEM_NONE, ITEM_NAME, ITEM_NATURAL, ITEM_NEGATIVE, ITEM_FLOAT, ITEM_TEXT, ITEM_STACK };
 
 /* One row and its figures. Times are in nanoseconds. */
@@ -224,7 +223,7 @@ struct tally_state {
     const struct event *next;
     const struct event_type *const *types;
     const struct event *first, *last; /* the span or the event whose plan is asked for; `last` may be null */
-    const struct trace_frame *frame;  /* the frame whose name is asked for */
+    const struct table *frames;       /* with --by stack, it has every frame of the events so far */
     struct row *rows;                 /* the first */
 };
 

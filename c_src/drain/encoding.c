@@ -36,21 +36,24 @@ static size_t frames_size(const struct event *event)
     return event->entry & TRACE_DETAILED ? (size_t)details_of(event)->frame_count * sizeof(struct trace_frame) : 0;
 }
 
-/* Returns the start of an event's record. It has details if the event has, or to keep the event's true time. */
-static struct trace_record record_of(const struct event_type *type, const struct event *event, uint64_t time_ns)
+/* Returns whether an event's record has details: if the event has, or to keep the event's true time. */
+static bool needs_details(const struct event *event, uint64_t time_ns)
 {
-    uint32_t entry = event->entry | (time_ns != event->time_ns ? TRACE_DETAILED : 0);
-    size_t size = sizeof(struct trace_record) + (body_size(type, event) + 7) / 8 * 8;
+    return event->entry & TRACE_DETAILED || time_ns != event->time_ns;
+}
 
-    if (entry & TRACE_DETAILED)
-        size += frames_size(event) + sizeof(struct trace_details);
-    return (struct trace_record){(uint32_t)size, entry, time_ns};
+static uint32_t record_size(const struct event_type *type, const struct event *event, uint64_t time_ns)
+{
+    size_t details = needs_details(event, time_ns) ? frames_size(event) + sizeof(struct trace_details) : 0;
+
+    return (uint32_t)(sizeof(struct trace_record) + (body_size(type, event) + 7) / 8 * 8 + details);
 }
 
 /* Writes a record, and returns its end. The padding is zeroed, since it may hold bytes of rejected events. */
 static char *write_record(char *out, const struct event_type *type, const struct event *event, uint64_t time_ns)
 {
-    struct trace_record record = record_of(type, event, time_ns);
+    uint32_t entry = event->entry | (needs_details(event, time_ns) ? TRACE_DETAILED : 0);
+    struct trace_record record = {record_size(type, event, time_ns), entry, time_ns};
     size_t body = body_size(type, event), frames = frames_size(event);
     uint64_t began_ns = time_ns != event->time_ns ? event->time_ns : 0;
     struct trace_details details = {began_ns, frames / sizeof(struct trace_frame)};
@@ -89,7 +92,7 @@ static const struct event *measure(const struct encoding *job, const struct even
         if (!thread)
             return NULL;
         latest = place_in_time(event, job->end, latest);
-        size = record_of(types[entry_of(event)], event, latest).size;
+        size = record_size(types[entry_of(event)], event, latest);
         if ((total += size + (thread->size ? 0 : sizeof(struct thread_records))) > job->capacity)
             break;
         thread->size += size;

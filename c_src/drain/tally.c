@@ -1,7 +1,7 @@
 /* Adds up the rows of `stat`: counts, durations and histograms. shared/spans.h pairs the events and times the spans.
  *
- * Python says where each type of event has the fields of --by, and what each stack frame is called. This file asks it
- * once for each, by returning before it has counted the event. Python answers, and calls the same function again.
+ * Python says where each type of event has the fields of --by and --sum. This file asks it once for each, by returning
+ * TALLY_ASKS before it has counted the event. Python calls drain_add_plan, and then the same function again.
  */
 #include "covers.h"
 #include "keys.h"
@@ -16,7 +16,6 @@ struct tally {
     struct tally_state state;
     struct pairing *pairing;
     struct table plans;       /* a struct known_plan, by plan_key */
-    struct table frame_names; /* a struct frame_name, by module and address */
     struct table rows;        /* a struct row and its items, by key */
     struct row **end_of_rows; /* the link that the next row goes into */
     size_t key_text;          /* bytes, of all the rows */
@@ -74,17 +73,6 @@ DRAIN_PUBLIC int drain_add_plan(struct tally *tally, const struct row_plan *plan
     return TALLIED;
 }
 
-/* Takes the name of the frame that was asked about. */
-DRAIN_PUBLIC int drain_name_frame(struct tally *tally, const struct frame_name *name)
-{
-    uint64_t key[] = {tally->state.frame->module, tally->state.frame->address};
-    struct frame_name *known = table_add(&tally->frame_names, key, 2, sizeof *known);
-
-    if (known)
-        *known = *name;
-    return known ? TALLIED : TALLY_NO_MEMORY;
-}
-
 /* Adds a row with space for its items. A key is the number of a name, and then those. Returns null if out of memory. */
 static struct row *add_row(struct tally *tally, const uint64_t *key, size_t size)
 {
@@ -121,14 +109,13 @@ static int find_place(struct tally *tally, const struct event *first, const stru
     size_t size;
 
     if (!known)
-        return TALLY_ASKS_FOR_PLAN;
+        return TALLY_ASKS;
     place->plan = plan_in(known);
     if (!place->plan->by_count)
         return (place->row = plain_row(tally, known)) ? TALLIED : TALLY_NO_MEMORY;
 
     key->keeps_floats = false;
-    if ((state->frame = build_key(key, place->plan, state->types, &tally->frame_names, first, last)))
-        return TALLY_ASKS_FOR_FRAME;
+    build_key(key, place->plan, state, first, last);
     size = (size_t)(key->end - key->words);
     if ((place->row = table_find(&tally->rows, key->words, size)))
         return TALLIED;
@@ -138,7 +125,7 @@ static int find_place(struct tally *tally, const struct event *first, const stru
     if (!(place->row = add_row(tally, key->words, size)))
         return TALLY_NO_MEMORY;
     key->keeps_floats = true; /* The row shows the values that it had first. */
-    build_key(key, place->plan, state->types, &tally->frame_names, first, last);
+    build_key(key, place->plan, state, first, last);
     memcpy(place->row + 1, key->words + 1, place->row->items_size);
     tally->key_text += key->text_size;
     return TALLIED;
@@ -224,7 +211,7 @@ static int count_first_event(struct tally *tally, const struct event *event)
         const struct known_plan *known = plan_for(tally, event, NULL);
 
         if (!known)
-            return TALLY_ASKS_FOR_PLAN;
+            return TALLY_ASKS;
         *name = plan_in(known)->name;
     }
     if (displaced) {
@@ -334,7 +321,6 @@ DRAIN_PUBLIC void drain_free_tally(struct tally *tally)
         for (unsigned index = 0; index < OCTAVES; index++)
             free(row->octaves[index]);
     table_free(&tally->rows);
-    table_free(&tally->frame_names);
     table_free(&tally->plans);
     free_covers(&tally->covers);
     free(tally->key.words);

@@ -41,9 +41,8 @@ DURATION_BITS = 6
 PER_OCTAVE = 32
 OCTAVES = 60
 TALLIED = 0
-TALLY_ASKS_FOR_PLAN = 1
-TALLY_ASKS_FOR_FRAME = 2
-TALLY_NO_MEMORY = 3
+TALLY_ASKS = 1
+TALLY_NO_MEMORY = 2
 FROM_NOTHING = 0
 FROM_FIRST = 1
 FROM_LAST = 2
@@ -506,15 +505,13 @@ class RowPlanStruct(ctypes.Structure):
 
 
 class FrameNameStruct(ctypes.Structure):
-    """struct frame_name, of 12 bytes."""
+    """struct frame_name, of 8 bytes."""
 
     number: StructField[int]
     size: StructField[int]
-    is_left_out_at_top: StructField[int]
     _fields_ = (
         ("number", ctypes.c_uint32),
         ("size", ctypes.c_uint32),
-        ("is_left_out_at_top", ctypes.c_uint32),
     )
 
 
@@ -611,7 +608,7 @@ class TallyStateStruct32(ctypes.Structure):
     types: StructField[int]
     first: StructField[int]
     last: StructField[int]
-    frame: StructField[int]
+    frames: StructField[int]
     rows: StructField[int]
     _fields_ = (
         ("unbegun", ctypes.c_uint64),
@@ -623,7 +620,7 @@ class TallyStateStruct32(ctypes.Structure):
         ("types", ctypes.c_uint32),
         ("first", ctypes.c_uint32),
         ("last", ctypes.c_uint32),
-        ("frame", ctypes.c_uint32),
+        ("frames", ctypes.c_uint32),
         ("rows", ctypes.c_uint32),
     )
 
@@ -640,7 +637,7 @@ class TallyStateStruct64(ctypes.Structure):
     types: StructField[int]
     first: StructField[int]
     last: StructField[int]
-    frame: StructField[int]
+    frames: StructField[int]
     rows: StructField[int]
     _fields_ = (
         ("unbegun", ctypes.c_uint64),
@@ -652,7 +649,7 @@ class TallyStateStruct64(ctypes.Structure):
         ("types", ctypes.c_uint64),
         ("first", ctypes.c_uint64),
         ("last", ctypes.c_uint64),
-        ("frame", ctypes.c_uint64),
+        ("frames", ctypes.c_uint64),
         ("rows", ctypes.c_uint64),
     )
 

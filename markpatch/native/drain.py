@@ -22,7 +22,6 @@ from markpatch.layouts.drain import (
     PRINTING_STRUCTS,
     ROW_STRUCTS,
     TALLY_STATE_STRUCTS,
-    FrameNameStruct,
     SieveStruct,
     TakingStruct,
 )
@@ -88,7 +87,6 @@ _FUNCTIONS: dict[str, tuple[type | None, tuple[type, ...]]] = {  # the result, a
     "drain_tally": (c_int, (c_void_p,)),
     "drain_finish": (c_int, (c_void_p,)),
     "drain_add_plan": (c_int, (c_void_p, c_void_p)),
-    "drain_name_frame": (c_int, (c_void_p, POINTER(FrameNameStruct))),
     "drain_free_tally": (None, (c_void_p,)),
     "drain_keep_pulse": (None, (c_void_p, c_int, c_int)),
 }

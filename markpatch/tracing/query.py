@@ -86,7 +86,7 @@ class Query:
         tests = self.condition.tests() if self.condition else ()
         return self.shows_durations or any(test.field.name == "duration" for test in tests)
 
-    def selection(self, names: Callable[[], set[str]]) -> "Selection | None":
+    def selection(self, names: Callable[[], Sequence[str]]) -> "Selection | None":
         """Return the filter for --where, or None. `names` returns the names of the events that are being recorded."""
         if self.condition is None:
             return None

@@ -9,7 +9,6 @@ from markpatch.classes import NamedTuple
 from markpatch.tracing.events.event_types import FOR_EVER
 from markpatch.tracing.events.reader import EventReader
 from markpatch.tracing.events.rounds import NewRecords, Round
-from markpatch.tracing.recording.encoder import ALWAYS_TRUE, EventEncoder
 from markpatch.tracing.recording.file_format import (
     BlockKind,
     RecordedBlock,
@@ -18,7 +17,7 @@ from markpatch.tracing.recording.file_format import (
     write_block,
     write_header,
 )
-from markpatch.tracing.recording.notes import NotesEncoder, opening_notes
+from markpatch.tracing.recording.notes import ALWAYS_TRUE, NotesEncoder, opening_notes
 from markpatch.tracing.session import LiveTrace
 
 
@@ -47,6 +46,8 @@ def save(trace: LiveTrace, file: BinaryIO, between_rounds: Callable[[], None] = 
 
 def _selected_events(trace: LiveTrace, notes: NotesEncoder) -> Iterator[Iterator[RecordedBlock]]:
     """Yield the blocks of each batch that has passed --where. Whole rings would also hold events that fail it."""
+    from markpatch.tracing.recording.encoder import EventEncoder
+
     encoder, trace.keeps_gaps = EventEncoder(), True
     for batch in trace.packed_batches():
         if trace.query.stack:

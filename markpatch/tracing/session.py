@@ -25,6 +25,7 @@ from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.preflight import Preflight
 from markpatch.tracing.control.screening import Screening
 from markpatch.tracing.events.batches import Batch
+from markpatch.tracing.events.event_types import TracedNames
 from markpatch.tracing.events.rounds import Round
 from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.live_reader import LiveReader
@@ -80,8 +81,8 @@ class LiveTrace(Trace):
         self._detached = False
         self._ended_ns = 0
         self._final_dropped: int | None = None  # This is set once the trace is closed.
-        self._names: set[str] = set()
-        self._name_counts = 0, 0  # These are the sizes of the two sets that `_names` was made from.
+        self._names = TracedNames()
+        self._name_counts = 0, 0  # `_names` has this many of the catalog's names, and of the backend's.
 
     def start_command(
         self, command: Sequence[str], cc: str | None, environment: Mapping[str, str], adopt_orphans: bool
@@ -144,7 +145,7 @@ class LiveTrace(Trace):
 
     @property
     def markers(self) -> set[str]:
-        return self.recorded_names() | self._ptrace.refused_names
+        return set(self.recorded_names()) | self._ptrace.refused_names
 
     def check_refusals(self) -> None:
         if names := self._matcher.fatal_refusals(set(self._ptrace.refused_names), bool(self.recorded_names())):
@@ -152,10 +153,11 @@ class LiveTrace(Trace):
             more = f" and {len(names) - _MOST_NAMES_SHOWN} more" if len(names) > _MOST_NAMES_SHOWN else ""
             raise RefusedError(f"the trace is incomplete: {shown}{more} could not be traced in a file that came later")
 
-    def recorded_names(self) -> set[str]:
+    def recorded_names(self) -> Sequence[str]:
         counts = len(self.catalog.names), len(self._ptrace.recorded_names)
         if counts != self._name_counts:
-            self._names = self.catalog.names | self._ptrace.recorded_names
+            self._names.add_new(self.catalog.names[self._name_counts[0] :])
+            self._names.add_new(self._ptrace.recorded_names[self._name_counts[1] :])
             self._name_counts = counts
         return self._names
 

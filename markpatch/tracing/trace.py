@@ -50,8 +50,8 @@ class Trace(abc.ABC):
         """End the trace. It may be called again."""
 
     @abc.abstractmethod
-    def recorded_names(self) -> set[str]:
-        """Return the names that its events can have, as far as they are known yet."""
+    def recorded_names(self) -> Sequence[str]:
+        """Return the names that its events can have, as far as they are known yet. New ones are added at the end."""
 
     @property
     @abc.abstractmethod

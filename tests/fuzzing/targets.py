@@ -329,7 +329,7 @@ def conditions(_directory):
 
     def run(text):
         condition = parse_where(text)
-        return Selection(condition, lambda: {"a_begin", "a_end"}).keep(batch), list(
+        return Selection(condition, lambda: ["a_begin", "a_end"]).keep(batch), list(
             condition.steps({test.field.name: 1 for test in condition.tests()})
         )
 

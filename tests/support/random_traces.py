@@ -47,7 +47,7 @@ _LONE = [
     EventType.of(ProbeKind.USDT, "app:ev", "%ld %d", [Field("arg0", _UNTYPED), Field("arg1", UNKNOWN)]),
 ]
 TYPES = [*_LONE, *(event_type for pair in _SPANS for event_type in pair)]
-NAMES = {event_type.name for event_type in TYPES}
+NAMES = sorted({event_type.name for event_type in TYPES})
 
 _INTEGERS = 0, 1, 2, 7, -1, -2, 10, 255, 2**31 - 1, 2**31, 2**32 - 1, 2**53 + 1, 2**63 - 1, -(2**63)
 _REALS = 0.0, -0.0, 0.5, 1.0, 2.5, -7.0, 0.1, 1e16, 1e-5, 2.0**53, 2.0**64, 5e-324, math.inf, -math.inf, math.nan

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from markpatch.tracing.buffers.catalog_entries import DAMAGED, CatalogEntry
 from markpatch.tracing.events.event import StackFrame
-from markpatch.tracing.events.event_types import EventType, EventTypes
+from markpatch.tracing.events.event_types import EventType, EventTypes, TracedNames
 from markpatch.tracing.events.stacks import StackNames
 
 _MOST_TEXT = 8 << 20  # Undamaged entries never add up to this many characters, so reading stops there.
@@ -31,7 +31,7 @@ class Catalog(EventTypes):
         self._unpublished: list[int] = []
         self._text_size = 0
         self.published: list[tuple[int, EventType]] = []  # each with its entry number, in the order of reading
-        self.names: set[str] = set()
+        self.names = TracedNames()
         self.problems: list[str] = []
 
     def look_up(self, entry: int) -> EventType | None:
@@ -58,7 +58,7 @@ class Catalog(EventTypes):
         if entry is DAMAGED:  # finding that out may have taken megabytes of reading
             self._text_size += _MOST_TEXT // 16
             return
-        self.names.add(entry.name)
+        self.names.add_new([entry.name])
         self._text_size += entry.text_size
         if entry.event_type:
             self.published.append((index, entry.event_type))

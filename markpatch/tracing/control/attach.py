@@ -24,6 +24,7 @@ from markpatch.tracing.control.family import TracedFamily
 from markpatch.tracing.control.matcher import ProbeMatcher
 from markpatch.tracing.control.notices import Notices
 from markpatch.tracing.control.preflight import CheckedCommand
+from markpatch.tracing.events.event_types import TracedNames
 from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.query import Query
 
@@ -53,7 +54,7 @@ class PtraceBackend:
         self._family = family
         self._module_cache = module_cache
         self._notices = notices
-        self.recorded_names: set[str] = set()  # These have been switched on in some process.
+        self.recorded_names = TracedNames()  # These have been switched on in some process.
         self.refused_names: set[str] = set()  # These have matched in some process, and could not be.
 
     def attach(
@@ -120,7 +121,7 @@ class PtraceBackend:
     def _note(self, pid: int, attachment: Attachment, is_root: bool = False) -> None:
         """Take note of an attachment that has been carried out."""
         self._family.note_attached(pid, reports_libraries=lifecycle_hooks.LIBRARIES in attachment.lifecycle_hooks)
-        self.recorded_names |= attachment.names
+        self.recorded_names.add_new(attachment.names)
         self.refused_names.update(attachment.refusals)
         if is_root:
             self._matcher.check_refusals(attachment.refusals, has_others=bool(attachment.names))

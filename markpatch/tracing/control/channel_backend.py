@@ -117,7 +117,7 @@ class ChannelBackend:
             raise RefusedError(*(f"process {pid}: {problem}" for problem in problems))
         if any(":" in pattern or pattern == "*" for pattern in self._query.patterns):
             self._notices.add(f"{denial}; {_LIMITS}")
-        self._notices.add_all(check_process(pid, self._query.patterns, self._catalog.names))
+        self._notices.add_all(check_process(pid, self._query.patterns, set(self._catalog.names)))
 
     def _check_filters(self, files: Sequence[ElfFile], *reasons: str) -> None:
         """Refuse a program that installs a seccomp filter, since the runtime has no lifecycle hooks to see that."""

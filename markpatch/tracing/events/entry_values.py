@@ -1,7 +1,7 @@
 """Gives a function's return the named values of its entry, so that one line tells which call has ended, and how."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from markpatch.layouts.buffers import TRACE_MAX_ENTRIES
 from markpatch.layouts.drain import JOINED, JOINING_ASKS, NONE, JoinStruct
@@ -15,7 +15,7 @@ from markpatch.tracing.events.spans import SpanPairer
 class EntryValues:
     """Takes each batch of a trace in turn. It does nothing until an entry has named values."""
 
-    def __init__(self, traced_names: Callable[[], set[str]]) -> None:
+    def __init__(self, traced_names: Callable[[], Sequence[str]]) -> None:
         self._traced_names = traced_names
         self._joiner: _Joiner | None = None
         self._types_seen = 0
@@ -33,7 +33,7 @@ class EntryValues:
 class _Joiner:
     """Runs c_src/drain/entry_values.c, and tells it what to do for each pair of event types that it meets."""
 
-    def __init__(self, traced_names: Callable[[], set[str]]) -> None:
+    def __init__(self, traced_names: Callable[[], Sequence[str]]) -> None:
         self._pairer, self._output = SpanPairer(traced_names), GrowingBuffer()
         self._lists: dict[int, bytes] = {}  # by the entry of a return, its list of struct join
         self._joins = (ctypes.c_char_p * TRACE_MAX_ENTRIES)()  # the same, as the drain reads it

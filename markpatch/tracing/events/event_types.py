@@ -7,7 +7,7 @@ import abc
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from markpatch.classes import NamedTuple
@@ -141,6 +141,23 @@ class EventTypes(abc.ABC):
         self._learned.append((entry, event_type))
         name, codes, count = event_type.name, event_type.codes, len(event_type.fields) - event_type.is_function
         self.packed[entry] = packed_event_type(name, event_type.format, codes, count, event_type.named_text)
+
+
+class TracedNames(list[str]):
+    """The names of a trace's events, as they become known. A reader finds the new ones after those it has counted.
+
+    A program that keeps opening libraries brings names all the time, so nobody is to go through all of them each time.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: set[str] = set()
+
+    def add_new(self, names: Iterable[str]) -> None:
+        """Add those of some names that it does not have. Two threads may do so at once, and may then repeat a name."""
+        new = [name for name in dict.fromkeys(names) if name not in self._known]
+        self._known.update(new)
+        self.extend(new)
 
 
 class Parsed(NamedTuple):

@@ -40,17 +40,22 @@ class SpanRole(NamedTuple):
 class SpanRoles(dict[str, SpanRole | None]):
     """Maps an event's name to its role, or to None. It has a role only if the span's other name is traced too."""
 
-    def __init__(self, traced_names: Callable[[], set[str]]) -> None:
+    def __init__(self, traced_names: Callable[[], Sequence[str]]) -> None:
         super().__init__()
-        self._traced_names, self._known_names = traced_names, set[str]()
+        self._traced_names, self._name_count = traced_names, 0
+        self._known_names: set[str] = set()
+        self._unpaired: dict[str, list[str]] = {}  # by stem, the names that lack only another name to have a role
 
-    def refresh(self) -> bool:
-        """Take in the names that have been traced since the previous call. Return whether there were any."""
-        if len(names := self._traced_names()) == len(self._known_names):
-            return False
-        self._known_names = set(names)
-        self.clear()
-        return True
+    def refresh(self) -> list[str]:
+        """Take in the names that have been traced since the previous call. Return those that may have a role now."""
+        new = self._traced_names()[self._name_count :]
+        self._name_count += len(new)
+        self._known_names.update(new)
+        stems = [match[1] for match in map(_STEM_AND_WORD.fullmatch, new) if match] if self._unpaired else []
+        changed = [name for stem in stems for name in self._unpaired.pop(stem, ())]
+        for name in changed:
+            del self[name]
+        return changed
 
     def __missing__(self, name: str) -> SpanRole | None:
         role = self[name] = self._find_role(name)
@@ -63,6 +68,7 @@ class SpanRoles(dict[str, SpanRole | None]):
         stem, word = match.groups()
         own, others = words[word], [other for text, other in words.items() if stem + text in self._known_names]
         if not any(own.begins & other.ends or own.ends & other.begins for other in others):
+            self._unpaired.setdefault(stem, []).append(name)
             return None
         # A function keeps its whole name, even if that ends in an underscore.
         span = stem[:-1] if word in ("entry", "return") and stem.endswith(":") else stem.rstrip("_:")
@@ -72,7 +78,7 @@ class SpanRoles(dict[str, SpanRole | None]):
 class SpanPairer:
     """Owns the drain's table of open spans. Give each batch of a trace to `pair`, or else to the tally of `stat`."""
 
-    def __init__(self, traced_names: Callable[[], set[str]], is_in_order: bool = True) -> None:
+    def __init__(self, traced_names: Callable[[], Sequence[str]], is_in_order: bool = True) -> None:
         """`is_in_order` is as in Trace. Only the tally depends on it."""
         self.roles = SpanRoles(traced_names)
         self.address: int = drain().drain_new_pairing()  # of the struct pairing
@@ -82,32 +88,29 @@ class SpanPairer:
         self._state = PairingStateStruct.from_address(self.address)
         self._state.most_open, self._state.is_out_of_order = MOST_SPANS_AT_ONCE, not is_in_order
         self._stem_numbers: dict[str, int] = {}
-        self._types_with_roles = 0  # how many event types the drain has been told about
-        self._types_with_names = 0  # how many `learn_names` has returned
+        self._type_count = 0  # how many event types have been looked at
+        self._entries: dict[str, list[int]] = {}  # of those types, by name
 
     @property
     def forgotten(self) -> int:
         """How many spans were given up because too many were open."""
         return self._state.forgotten
 
-    def learn_roles(self, event_types: EventTypes) -> bool:
-        """Tell the drain the roles of new event types. Return whether those of earlier types may have changed."""
-        if has_new_names := self.roles.refresh():
-            self._types_with_roles = 0
-        for entry, event_type in itertools.islice(event_types.by_entry.items(), self._types_with_roles, None):
-            if role := self.roles[event_type.name]:
+    def learn_roles(self, event_types: EventTypes) -> list[tuple[int, str]]:
+        """Tell the drain the roles of new event types, and of earlier ones whose span has now got its other name.
+
+        Return the entries of all those, each with the name of its span or else its own.
+        """
+        changed = [(entry, name) for name in self.roles.refresh() for entry in self._entries.get(name, ())]
+        for entry, event_type in event_types.learned_since(self._type_count):
+            self._entries.setdefault(event_type.name, []).append(entry)
+            self._type_count += 1
+            changed.append((entry, event_type.name))
+        for entry, name in changed:
+            if role := self.roles[name]:
                 stem = self._stem_numbers.setdefault(role.stem, len(self._stem_numbers))
                 self._state.roles[entry] = SpanRoleStruct(kind=ROLE_BEGINS if role.begins else ROLE_ENDS, stem=stem)
-        self._types_with_roles = len(event_types.by_entry)
-        return has_new_names
-
-    def learn_names(self, event_types: EventTypes) -> list[tuple[int, str]]:
-        """Do as `learn_roles`. Return the new or changed entries, each with the name of its span or else its own."""
-        if self.learn_roles(event_types):
-            self._types_with_names = 0
-        learned = event_types.learned_since(self._types_with_names)
-        self._types_with_names += len(learned)
-        return [(entry, role.span if (role := self.roles[it.name]) else it.name) for entry, it in learned]
+        return [(entry, role.span if (role := self.roles[name]) else name) for entry, name in changed]
 
     def pair(self, batch: Batch) -> Iterator[tuple[int, Sequence[int]]]:
         """Yield for each event the number of the span that it begins or ends, and those of the spans given up at it.

@@ -1,7 +1,7 @@
 """Applies --where in the tool, to the events that the recorder has let through. c_src/drain/selection.c does it."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from markpatch.layouts.buffers import TRACE_MAX_ENTRIES
 from markpatch.layouts.condition import SELECTION_STRUCTS
@@ -24,7 +24,7 @@ class Selection:
     never does, `unfinished` gives its first.
     """
 
-    def __init__(self, condition: Condition, traced_names: Callable[[], set[str]]) -> None:
+    def __init__(self, condition: Condition, traced_names: Callable[[], Sequence[str]]) -> None:
         self._condition, self._packed = condition, packed_condition(condition)
         self._pairer, self._kept = SpanPairer(traced_names), GrowingBuffer()
         self._operands = (ctypes.c_char_p * TRACE_MAX_ENTRIES)()
@@ -56,7 +56,7 @@ class Selection:
     def keep(self, batch: Batch) -> Batch:
         """Return the events that pass, of the next batch of a trace."""
         event_types = batch.event_types
-        for entry, name in self._pairer.learn_names(event_types):
+        for entry, name in self._pairer.learn_roles(event_types):
             self._operands[entry] = packed_operands(self._condition, event_types.by_entry[entry], name)
         if self._frames:
             self._frames.learn(batch)

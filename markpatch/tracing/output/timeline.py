@@ -1,16 +1,15 @@
 """Writes events as a timeline in Chrome's trace format."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii as _quote
 from typing import TextIO
 
 from markpatch.layouts.drain import PID_BITS
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.event import Event, StackFrame
-from markpatch.tracing.events.event_types import GAP
+from markpatch.tracing.events.event_types import GAP, TracedNames
 from markpatch.tracing.events.spans import SpanPairer
 from markpatch.tracing.events.text import EVENT, CutString, EventValue, EventValues
 from markpatch.tracing.output.json_lines import SCHEMA, frame_json
@@ -113,10 +112,12 @@ class _Thread:
 class TimelineWriter(Writer):
     """Draws spans as slices. Those must nest, so one that outlives the slice around it is cut there and continued."""
 
-    def __init__(self, stream: TextIO, has_stacks: bool = False, traced_names: Callable[[], set[str]] = set) -> None:
+    def __init__(
+        self, stream: TextIO, has_stacks: bool = False, traced_names: Callable[[], Sequence[str]] = list
+    ) -> None:
         super().__init__(stream, has_stacks)
         self._traced_names, self._traced_count, self._types_seen = traced_names, 0, 0
-        self._names: set[str] = set()  # by which events are paired
+        self._names = TracedNames()  # by which events are paired
         self._pairer = SpanPairer(lambda: self._names)
         self._threads: dict[tuple[int, int], _Thread] = {}
         self._owners: dict[int, _Thread] = {}  # by the number of each span that has an open slice
@@ -147,13 +148,13 @@ class TimelineWriter(Writer):
 
     def _learn_names(self, batch: Batch) -> None:
         """Add new names to those by which events are paired. X_begin starts a slice even if X_end is not traced."""
-        if len(traced := self._traced_names()) != self._traced_count:
-            self._names |= traced
-            self._traced_count = len(traced)
-        for event_type in itertools.islice(batch.event_types.by_entry.values(), self._types_seen, None):
+        new = self._traced_names()[self._traced_count :]
+        self._names.add_new(new)
+        self._traced_count += len(new)
+        for _, event_type in batch.event_types.learned_since(self._types_seen):
             stem, _, word = event_type.name.rpartition("_")
             if stem and word == "begin":
-                self._names |= {event_type.name, f"{stem}_end"}
+                self._names.add_new([event_type.name, f"{stem}_end"])
             self._types_seen += 1
 
     def _details(self, event: Event, text: str, prefix: str) -> str:

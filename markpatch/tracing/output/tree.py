@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TextIO
 
 from markpatch.layouts.buffers import TRACE_MAX_ENTRIES
@@ -19,7 +19,7 @@ class TreeWriter(PrintingWriter):
     """Indents each thread's events by the spans that they are in. A span with nothing inside it takes one line."""
 
     def __init__(
-        self, stream: TextIO, has_stacks: bool, traced_names: Callable[[], set[str]], is_in_order: bool = True
+        self, stream: TextIO, has_stacks: bool, traced_names: Callable[[], Sequence[str]], is_in_order: bool = True
     ) -> None:
         """Unless the events come in order, they wait until the end, or until there are many, and are then sorted."""
         super().__init__(stream, has_stacks, frame_line)
@@ -34,7 +34,7 @@ class TreeWriter(PrintingWriter):
 
     def write(self, batch: Batch) -> None:
         self._learn(batch)
-        for entry, name in self._pairer.learn_names(batch.event_types):
+        for entry, name in self._pairer.learn_roles(batch.event_types):
             self._span_names[entry] = printable(name).encode()
         check_memory(drain().drain_queue_steps(self._tree, batch.event_types.packed, batch.data, len(batch)))
         self._waiting_count += len(batch)

@@ -4,14 +4,10 @@ import ctypes
 from collections.abc import Iterator
 
 from markpatch.layouts.drain import ThreadRecordsStruct
-from markpatch.native.drain import EncodingStruct, address_of, drain, output_buffer, struct_of
+from markpatch.native.drain import EncodingStruct, address_of, check_memory, drain, output_buffer, struct_of
 from markpatch.tracing.events.batches import Batch
 from markpatch.tracing.events.rounds import LARGEST_PIECE, Piece, Producer
 from markpatch.tracing.recording.file_format import RecordedBlock, piece_block, round_block
-
-# A replay restores the true time of a held-back event only while it applies a condition, so the file stores this one.
-# The user's own condition is not stored, as it may quote the very text that was to be left out.
-ALWAYS_TRUE = "pid >= 0"
 
 _THREAD_RECORDS = struct_of(ThreadRecordsStruct)  # a pid, a tid, and the size of the records that follow
 
@@ -29,8 +25,7 @@ class EventEncoder:
         job.next, job.end = start, start + len(batch.data)
         while job.next != job.end:
             output = output_buffer(job.capacity)
-            if not drain().drain_encode(job, batch.event_types.packed, output):
-                raise MemoryError
+            check_memory(drain().drain_encode(job, batch.event_types.packed, output))
             yield from _pieces_in(ctypes.string_at(output, job.written))
         if batch or dropped != self._dropped_sent:
             self._dropped_sent = dropped

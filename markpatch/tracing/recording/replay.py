@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from markpatch.dwarf.line_names import source_line
 from markpatch.errors import BadFileError, MarkpatchError, NoSuchMarkerError
@@ -57,7 +57,7 @@ class _WholeRecording(Trace):
         self.has_stacks, self.keeps_gaps = query.stack, True
         self.is_in_order = query.condition is None  # The condition that `record` was given is not known.
 
-    def recorded_names(self) -> set[str]:
+    def recorded_names(self) -> Sequence[str]:
         return self._source.traced_names
 
     def field_names(self) -> set[str]:
@@ -111,14 +111,15 @@ class Replay(Trace):
             self._closing = undo.pop_all()
         self.notices, self.has_stacks = self._whole.notices, self._whole.has_stacks
         self._is_wanted = functools.cache(self._matches)
-        self._names: set[str] = set()
-        self._names_counted = 0
+        self._names: list[str] = []
+        self._names_counted = 0  # how many of the recording's names have been matched against the query
         self._deadline = FOR_EVER
         self.is_in_order &= self._whole.is_in_order
 
-    def recorded_names(self) -> set[str]:
-        if len(recorded := self._whole.recorded_names()) != self._names_counted:
-            self._names, self._names_counted = set(filter(self._is_wanted, recorded)), len(recorded)
+    def recorded_names(self) -> Sequence[str]:
+        new = self._whole.recorded_names()[self._names_counted :]
+        self._names += filter(self._is_wanted, new)
+        self._names_counted += len(new)
         return self._names
 
     @property
@@ -185,7 +186,7 @@ class Replay(Trace):
 
     def _check_matched(self) -> None:
         """Report patterns that matched nothing. Only the end shows that, as a late library may bring a name."""
-        recorded, tests = self._whole.recorded_names(), self._tests()
+        recorded, tests = set(self._whole.recorded_names()), self._tests()
         unmatched = [word for word, test in tests.items() if not any(map(test, recorded))]
         complaints = [
             f"{self._path}: nothing that it recorded matches '{word}'{near_names(word.removeprefix('-f '), recorded)}"

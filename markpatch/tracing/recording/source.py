@@ -10,7 +10,7 @@ from markpatch.probes.fields import Field, FieldType, TypeKind, described_field
 from markpatch.probes.probe import ProbeKind
 from markpatch.tracing.buffers.catalog import Catalog
 from markpatch.tracing.buffers.catalog_entries import CatalogEntry
-from markpatch.tracing.events.event_types import FOR_EVER, EventType
+from markpatch.tracing.events.event_types import FOR_EVER, EventType, TracedNames
 from markpatch.tracing.events.rounds import NewRecords, Piece, Round
 from markpatch.tracing.events.stacks import ModuleNames, StackNames
 from markpatch.tracing.recording import version1
@@ -36,7 +36,7 @@ class RecordingSource:
         self._version, self._blocks = version, blocks
         self._entries: dict[int, CatalogEntry] = {}
         self.catalog = Catalog(self, StackNames())
-        self.traced_names: set[str] = set()
+        self.traced_names = TracedNames()
         self.dropped = 0  # how many hits the trace had dropped by the latest round
         self.ended_ns = 0  # the latest time up to which a round has had all events
         self.why_broken: str | None = None  # why the rest of the file cannot be read, as in "is truncated"
@@ -80,7 +80,7 @@ class RecordingSource:
         """Take in the event types, names, modules and source lines of a block of notes."""
         for index, event_type in self._event_types_in(notes):
             self._entries.setdefault(_all_of(int, [index])[0], CatalogEntry.of(event_type))
-        self.traced_names.update(_all_of(str, notes.get("names", ())))
+        self.traced_names.add_new(_all_of(str, notes.get("names", ())))
         for number, path, starts, ends, symbols in notes.get("modules", ()):
             columns = _all_of(int, starts), _all_of(int, ends), _all_of(str, symbols)
             if len({len(column) for column in columns}) > 1:

@@ -2,11 +2,19 @@
 
 import struct
 
-from markpatch.layouts.drain import ITEM_FLOAT, ITEM_NAME, ITEM_NATURAL, ITEM_NEGATIVE, ITEM_STACK, ITEM_TEXT
+from markpatch.layouts.drain import (
+    ITEM_FLOAT,
+    ITEM_NAME,
+    ITEM_NATURAL,
+    ITEM_NEGATIVE,
+    ITEM_STACK,
+    ITEM_TEXT,
+    FrameNameStruct,
+)
+from markpatch.tracing.events.event import StackFrame
 from markpatch.tracing.events.fields import FieldValue
 
 _ITEM = struct.Struct("<II")  # its kind, and the size of what follows
-_FRAME = struct.Struct("<QQ")  # the number of its name, or else 0 and its address
 
 
 class NumberedNames:
@@ -22,6 +30,11 @@ class NumberedNames:
             self._numbers[name] = len(self.by_number)
             self.by_number.append(name)
         return self._numbers[name]
+
+    def of_frame(self, frame: StackFrame) -> bytes:
+        """Return the struct frame_name for a frame of a stack."""
+        name = frame.function or hex(frame.address)
+        return bytes(FrameNameStruct(self.number_of(name), len(name)))
 
 
 def key_in(items: bytes, row_name: str, names: NumberedNames) -> tuple[FieldValue, ...]:
@@ -45,5 +58,5 @@ def _value(kind: int, data: bytes, names: NumberedNames) -> FieldValue:
     if kind == ITEM_TEXT:
         return data.decode(errors="surrogatepass")  # A label may have those.
     if kind == ITEM_STACK:
-        return tuple([names.by_number[number] or hex(address) for number, address in _FRAME.iter_unpack(data)])
+        return tuple(map(names.by_number.__getitem__, memoryview(data).cast("Q")))
     return None

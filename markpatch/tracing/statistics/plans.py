@@ -52,34 +52,20 @@ def row_plan(
 
 
 def _source_of(field: EventField, first: EventType, last: EventType | None) -> _ValueSource:
-    if field.is_value:
-        return _named_source(field.name, first, last)
-    if field.argument is not None:
-        return _ValueSource(FROM_FIRST, field.argument) if field.argument < first.argument_count else _ValueSource()
-    if field.name == "ret":
-        return _ValueSource(FROM_LAST) if last and last.argument_count else _ValueSource()
+    """Find a field. A named value is the first event's, or else the last one's."""
+    if field.name in _ALWAYS_THERE:
+        return _ValueSource(_ALWAYS_THERE[field.name])
     if field.name == "duration":
         return _ValueSource(FROM_DURATION) if last else _ValueSource()
-    return _ValueSource(_ALWAYS_THERE[field.name])
-
-
-def _named_source(value: str, first: EventType, last: EventType | None) -> _ValueSource:
-    """Find a named value in the first event, or else in the last."""
-    from markpatch.probes.values.syntax import spelling_of
-
-    name = spelling_of(value)
-    for kind, event_type in (FROM_FIRST, first), (FROM_LAST, last):
-        if event_type is None:
-            break
-        for index in event_type.named:
-            if event_type.fields[index].name == name:
-                is_signed = event_type.codes[index].islower()
-                return _ValueSource(kind, index, _by_bits(event_type.fields[index].labels, is_signed))
+    if field.name != "ret" and (index := field.index_in(first)) is not None:
+        return _ValueSource(FROM_FIRST, index, _labels_of(first, index) if field.is_value else ())
+    if last and field.argument is None and (index := field.index_in(last)) is not None:
+        return _ValueSource(FROM_LAST, index, _labels_of(last, index) if field.is_value else ())
     return _ValueSource()
 
 
-def _by_bits(labels: Labels, is_signed: bool) -> Labels:
+def _labels_of(event_type: EventType, index: int) -> Labels:
     """Return the first label of each value that a field can have, as _ValueSource has them."""
-    least = -(2**63) if is_signed else 0
+    labels, least = event_type.fields[index].labels, -(2**63) if event_type.codes[index].islower() else 0
     possible = {value % 2**64: label for value, label in reversed(labels) if least <= value < least + 2**64}
     return tuple(sorted(possible.items()))

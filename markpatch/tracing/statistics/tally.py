@@ -13,17 +13,16 @@ from markpatch.layouts.drain import (
     DURATION_BITS,
     PER_OCTAVE,
     TALLIED,
-    TALLY_ASKS_FOR_FRAME,
-    TALLY_ASKS_FOR_PLAN,
+    TALLY_ASKS,
     EventStruct,
-    FrameNameStruct,
     RowStruct32,
     RowStruct64,
 )
-from markpatch.native.drain import RowStruct, TallyStateStruct, address_of, drain
+from markpatch.native.drain import RowStruct, TallyStateStruct, address_of, check_memory, drain
 from markpatch.tracing.events.batches import Batch
-from markpatch.tracing.events.event_types import DETAILED, FRAME, EventType, EventTypes
+from markpatch.tracing.events.event_types import DETAILED, EventType, EventTypes
 from markpatch.tracing.events.fields import EventField, FieldValue
+from markpatch.tracing.events.frame_texts import FrameTexts
 from markpatch.tracing.events.spans import SpanPairer
 from markpatch.tracing.statistics.keys import NumberedNames, key_in
 from markpatch.tracing.statistics.plans import row_plan
@@ -79,12 +78,12 @@ _Row = RowStruct32 | RowStruct64
 
 
 class Tally:
-    """Takes a trace's events in order. c_src/drain/tally.c counts them, and asks about each new type and frame."""
+    """Takes a trace's events in order. c_src/drain/tally.c counts them, and asks about each new type of event."""
 
     def __init__(
         self,
         by: Sequence[EventField],
-        traced_names: Callable[[], set[str]],
+        traced_names: Callable[[], Sequence[str]],
         summed: EventField | None = None,
         is_in_order: bool = True,
     ) -> None:
@@ -93,11 +92,12 @@ class Tally:
         self._names = NumberedNames()  # of the rows, and of the functions in their stacks
         self._event_types: EventTypes | None = None
         self._tally: int = drain().drain_new_tally(self._pairer.address)
-        if not self._tally:
-            raise MemoryError
+        check_memory(self._tally)
         weakref.finalize(self, drain().drain_free_tally, self._tally)
         self._state = TallyStateStruct.from_address(self._tally)
         self._state.most_rows, self._state.most_key_text = MOST_KEYS, _MOST_KEY_TEXT
+        self._frames = FrameTexts(self._names.of_frame) if any(field.name == "stack" for field in by) else None
+        self._state.frames = self._frames.address if self._frames else 0
 
     def add(self, batch: Batch) -> None:
         """Count the next events of the trace."""
@@ -105,6 +105,8 @@ class Tally:
             return
         self._event_types = batch.event_types
         self._pairer.learn_roles(batch.event_types)
+        if self._frames:
+            self._frames.learn(batch)
         self._state.types = ctypes.addressof(batch.event_types.packed)
         self._state.next, self._state.left = address_of(batch.data), len(batch)
         self._run(drain().drain_tally)
@@ -126,7 +128,7 @@ class Tally:
     @property
     def folded(self) -> int:
         """How many spans and events have a key that came after the limit."""
-        return sum(row.count + row.unfinished for row in self._all_rows() if not row.items_size) if self._by else 0
+        return sum(row.count + row.unfinished for row in self._all_rows() if self._is_folded(row))
 
     @property
     def unsummed(self) -> int:
@@ -162,12 +164,8 @@ class Tally:
     def _run(self, step: Callable[[int], int]) -> None:
         """Call a function of the drain until it is done, and answer what it asks in between."""
         while (outcome := step(self._tally)) != TALLIED:
-            if outcome == TALLY_ASKS_FOR_PLAN:
-                outcome = drain().drain_add_plan(self._tally, self._plan_asked_for())
-            elif outcome == TALLY_ASKS_FOR_FRAME:
-                outcome = drain().drain_name_frame(self._tally, self._frame_asked_for())
-            if outcome != TALLIED:
-                raise MemoryError
+            check_memory(outcome == TALLY_ASKS)
+            check_memory(drain().drain_add_plan(self._tally, self._plan_asked_for()) == TALLIED)
 
     def _type_at(self, address: int) -> EventType:
         assert self._event_types
@@ -177,14 +175,6 @@ class Tally:
         first, last = self._type_at(self._state.first), self._type_at(self._state.last) if self._state.last else None
         role = self._pairer.roles[first.name]
         return row_plan(self._names.number_of(role.span if role else first.name), self._by, self._summed, first, last)
-
-    def _frame_asked_for(self) -> FrameNameStruct:
-        """Name a frame. Some are left out at the top of a stack, so those are looked up below another frame."""
-        assert self._event_types
-        frame = ctypes.string_at(self._state.frame, FRAME.size)
-        alone = self._event_types.stack(frame)
-        name = (alone or self._event_types.stack(FRAME.pack(0, 0) + frame))[-1].function
-        return FrameNameStruct(self._names.number_of(name), len(name), not alone) if name else FrameNameStruct()
 
     def _stat_row(self, row: _Row) -> StatRow:
         name, is_folded, summed = self._names.by_number[row.name], self._is_folded(row), sum_in(row)

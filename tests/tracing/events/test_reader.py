@@ -68,6 +68,6 @@ def test_pairing_agrees_with_a_plain_list(most_open, monkeypatch):
             expected.append((ended[0], ()))
         else:
             expected.append((0, ()))
-    pairer = spans.SpanPairer(lambda: {"a_begin", "a_end", "b_begin", "b_end"})
+    pairer = spans.SpanPairer(lambda: ["a_begin", "a_end", "b_begin", "b_end"])
     assert list(pairer.pair(GivenEventTypes({}).batch_of(events))) == expected
     assert pairer.forgotten == sum(bool(given_up) for _, given_up in expected)

@@ -16,7 +16,7 @@ SPAN = [
 
 
 def keeps_span(text):
-    selection = Selection(parse_where(text), lambda: {event.marker for event in SPAN})
+    selection = Selection(parse_where(text), lambda: [event.marker for event in SPAN])
     return selection.keep(GivenEventTypes({}).batch_of(SPAN)).events() == SPAN
 
 

@@ -109,7 +109,7 @@ def test_the_tree_rounds_durations_as_stat_does():
     durations = [*range(0, 1100, 9), *halves, *limits, 2**63]
     events = [Event(time, 1, 1, name, "", ()) for ns in durations for time, name in ((0, "a_begin"), (ns, "a_end"))]
     batches = [*map(GivenEventTypes({}).batch_of, zip(events[::2], events[1::2], strict=True))]
-    lines = lines_of(lambda to: TreeWriter(to, False, lambda: {"a_begin", "a_end"}), batches)
+    lines = lines_of(lambda to: TreeWriter(to, False, lambda: ["a_begin", "a_end"]), batches)
     assert [line.split()[0] for line in lines] == list(map(duration_text, durations))
 
 

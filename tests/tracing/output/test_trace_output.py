@@ -109,7 +109,7 @@ def test_pairs_become_slices(markers, expected):
 def test_every_span_is_a_slice_if_both_its_names_are_traced():
     names = ["db:query__start", "db:query__done", "f:entry", "f:return", "io_start", "io_end", "lone_start"]
     stream = io.StringIO()
-    writer = TimelineWriter(stream, traced_names=lambda: set(names))
+    writer = TimelineWriter(stream, traced_names=lambda: list(names))
     writer.write(batch_of(hits(" ".join(names))))
     writer.close(0)
     assert slices(json.loads(stream.getvalue())["traceEvents"]) == [("db:query", 0, 1), ("f", 2, 3), ("io", 4, 5)]

@@ -11,6 +11,7 @@ from support.tracing import program, run_traced
 import markpatch
 from markpatch.probes.fields import Field
 from markpatch.tracing.control import attachments
+from markpatch.tracing.recording.encoder import EventEncoder
 from markpatch.tracing.statistics import tally
 from markpatch.tracing.statistics.tables import folded_lines
 
@@ -40,7 +41,7 @@ def write_calls(recording, count):
     text = recording.marker("text", "%s %f")
     for n in range(count):
         thread = {"pid": 1 + n % 2, "tid": 1 + n % 4}
-        recording.hit(entry, n, 3 * n, 100, frames=[(7, 16 + n % 16), (0, n), (7, 1)], **thread)
+        recording.hit(entry, n, 3 * n, 100, frames=[(7, 16 + n % 16), (0, n % 31), (0, n % 29), (7, 1)], **thread)
         recording.hit(text, b"%d\xff" % n, n / 2, **thread)
         recording.hit(end, -n, 100, **thread)
 
@@ -59,6 +60,14 @@ def write_processes(recording, count):
     for pid in range(1, count):
         recording.hit(entry, 100, pid=pid)
         recording.end_round(horizon_ns=0)
+
+
+def write_libraries(recording, count):
+    """Each round brings new names, as when a program opens libraries or starts other programs."""
+    for n in range(count):
+        entry, end = recording.function(f"f{n}")
+        recording.hit(entry, 100), recording.hit(recording.marker(f"lone{n}_start")), recording.hit(end, 0, 100)
+        recording.end_round()
 
 
 def made(directory, write, count):
@@ -99,7 +108,16 @@ def test_folded_stacks_take_no_python_for_each_event(calls, monkeypatch):
     assert_no_python_for_each_event(lambda path: list(folded_lines(markpatch.stat(input=path, by=["stack"]))), calls)
 
 
-@pytest.mark.parametrize("write", [write_threads, write_processes])
+def test_encoding_a_recording_runs_no_python_for_each_event(calls):
+    def encode(path):
+        encoder = EventEncoder()
+        with markpatch.trace(input=path) as trace:
+            assert [block for batch in trace.packed_batches() for block in encoder.blocks(batch, 0)]
+
+    assert_no_python_for_each_event(encode, calls)
+
+
+@pytest.mark.parametrize("write", [write_threads, write_processes, write_libraries])
 def test_ten_times_the_recording_takes_ten_times_the_python(write, tmp_path):
     def count(path):
         markpatch.stat("*", input=path, top=1)

@@ -54,7 +54,7 @@ SPANS = """int main(void) {
 
 
 def tally_of(events, *by):
-    tally = Tally(list(map(field_named, by)), lambda: {"a_begin", "a_end", "tick"})
+    tally = Tally(list(map(field_named, by)), lambda: ["a_begin", "a_end", "tick"])
     tally.add(GivenEventTypes({}).batch_of(Event(time, 1, 1, name, "%d", (value,)) for time, name, value in events))
     tally.finish()
     return tally

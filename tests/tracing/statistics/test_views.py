@@ -13,7 +13,7 @@ from markpatch.tracing.events.event import Event
 from markpatch.tracing.events.fields import field_named
 from markpatch.tracing.statistics.tally import Tally
 
-NAMES = {f"{stem}_{word}" for stem in "abc" for word in ("begin", "end")}
+NAMES = [f"{stem}_{word}" for stem in "abc" for word in ("begin", "end")]
 
 
 def rows_for(events, **options):
