@@ -177,7 +177,8 @@ class Outlines:
         """Return the outline that the code index's answer gives for a function, if it gives one."""
         if not answer:
             return None
-        entry, exits, at = 0, dict[int, int | None](), 0
+        exits: dict[int, int | None] = {}
+        entry = at = 0
         while at < len(answer):
             address, target, kind, rows_size = _POINT_WITHOUT_RUN.unpack_from(answer, at)
             at += _POINT_SIZE + rows_size

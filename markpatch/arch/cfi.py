@@ -4,12 +4,14 @@ The rules make added code look as if it had been called from the instruction tha
 on with that function's own rules, whatever kind they are. The return address is in the column of the program counter.
 """
 
+import array
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from markpatch.arch.interface import InstructionSet, SavedAt
 from markpatch.classes import NamedTuple, dataclass
+from markpatch.templates import wrapped_words
 
 _ADDR, _DEREF, _CONST4U, _CONST4S, _CONST8U, _CONSTU, _CONSTS = 0x03, 0x06, 0x0C, 0x0D, 0x0E, 0x10, 0x11
 _MUL, _PLUS, _NE, _BREG0 = 0x1E, 0x22, 0x2E, 0x70
@@ -164,19 +166,21 @@ class FrameTemplate:
         for index, row in enumerate(rows):
             self._add_row(row, rows[index - 1] if index else None)
 
-    def rules(self, starts: Iterable[int], origins: Iterable[int]) -> Iterator[bytes]:
-        """Yield the call frame instructions for the code at each start, which stands for that at its origin."""
+    def locators(self, starts: Iterable[int], origins: Iterable[int]) -> "array.array[int]":
+        """Return the locator for the code at each start, which stands for that at its origin."""
         if self._columns.pc_is_readable:
-            locators = map(operator.sub, origins, starts)
-        else:
-            locators = map(operator.add, origins, itertools.repeat(self._load_bias or 0))
-        width, parts = self._locator_size, self._parts
-        mask = (1 << 8 * width) - 1
-        return ((locator & mask).to_bytes(width, "little").join(parts) for locator in locators)
+            return wrapped_words(map(operator.sub, origins, starts), self._locator_size)
+        return wrapped_words(map(operator.add, origins, itertools.repeat(self._load_bias or 0)), self._locator_size)
+
+    @property
+    def locator_offsets(self) -> list[int]:
+        """Where the call frame instructions hold the locator."""
+        ends = itertools.accumulate(len(part) + self._locator_size for part in self._parts[:-1])
+        return [end - self._locator_size for end in ends]
 
     def filled(self, start: int, origin: int) -> FrameRules:
         """Return the rules for the code at `start`, which stands for the code from `origin` on."""
-        (rules,), end = self.rules([start], [origin]), start + self.size
+        rules, end = self.locators([start], [origin]).tobytes().join(self._parts), start + self.size
         return FrameRules(start, end, rules, self._columns.pc, 1, None, self._rows, origin, self.is_for_debuggers)
 
     def _add_row(self, row: StandIn, before: StandIn | None) -> None:

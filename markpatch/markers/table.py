@@ -1,7 +1,6 @@
 """Reads the markers and the flags that markpatch.h describes in its table."""
 
 import bisect
-import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -89,8 +88,8 @@ class _TableReader:
         self._uses: dict[tuple[int, int], list[Record]] = defaultdict(list)
         self._wrongly_folded: set[int] = set()  # the addresses of flags' sites that have several targets
         self._budget = TextBudget(image.path, "the strings of its marker table", sum(s.file_size for s in image.loads))
-        self._name = functools.cache(self._read_name)
-        self._text = functools.cache(self._read_text)
+        self._names: dict[int, str | None] = {}
+        self._texts: dict[int, str | None] = {}
 
     def read(self) -> MarkerTable:
         """Read all the records, and return the markers that they describe."""
@@ -148,6 +147,16 @@ class _TableReader:
             for site in map(self._site, site_records)
         )
         return Marker(name, "flag", tuple(sites), flag_structs=structs)
+
+    def _name(self, marker: int) -> str | None:
+        if marker not in self._names:
+            self._names[marker] = self._read_name(marker)
+        return self._names[marker]
+
+    def _text(self, address: int) -> str | None:
+        if address not in self._texts:
+            self._texts[address] = self._read_text(address)
+        return self._texts[address]
 
     def _read_name(self, marker: int) -> str | None:
         """Return the name in the struct markpatch_marker at an address, or None if it cannot be read."""

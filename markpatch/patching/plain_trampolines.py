@@ -91,7 +91,7 @@ class PlainTrampolines:
         self.resumes: dict[Payload, int] = {}  # where the trampoline goes on after each payload
         if sites := sorted(plan.claims.plain.values(), key=operator.attrgetter("start")):
             space = find_space(sites[0].start)
-            self._write(sites, space, space.load_bias(plan.code_map.elf))
+            self._write(sites, space, space.load_bias(plan.code_map.elf), plan.is_running)
 
     def added_code(self) -> Iterator[AddedCode]:
         """Yield a step that shows each trampoline."""
@@ -101,7 +101,7 @@ class PlainTrampolines:
             text = Disassembly(diversion.isa, code, place)
             yield AddedCode(f"{diversion.subject} (added code)", place, code, text, diversion.address)
 
-    def _write(self, sites: list[PlainSite], space: CodeSpace, load_bias: int | None) -> None:
+    def _write(self, sites: list[PlainSite], space: CodeSpace, load_bias: int | None, is_running: bool) -> None:
         layouts: dict[tuple[object, ...], _Layout] = {}
         first, names = space.next_address(ALIGNMENT), []
         for site in sites:
@@ -120,7 +120,7 @@ class PlainTrampolines:
             names.append(f"{TRAMPOLINE_PREFIX}{site.function_name or hex(start)}")
             self._places.append(place)
             self._sizes.append(layout.size)
-            self.diversions.append(_diversion(site, layout, place))
+            self.diversions.append(_diversion(site, layout, place, is_running))
         space.add_code(bytes(self._code), ALIGNMENT)
         space.add_frames([layout.frames for layout in layouts.values()])
         assert not any(layout.encoder.isa.mode_bit for layout in layouts.values()), "such code has no outlines"
@@ -145,10 +145,12 @@ class PlainTrampolines:
         code += layout.padding
 
 
-def _diversion(site: PlainSite, layout: _Layout, place: int) -> Diversion:
-    """Return the jump from a site to its trampoline."""
-    start, moves_in = site.start, {}
-    for original, offset in layout.ways_in:
-        moves_in[start + original] = place + offset
+def _diversion(site: PlainSite, layout: _Layout, place: int, is_running: bool) -> Diversion:
+    """Return the jump from a site to its trampoline. Only running code has threads to move."""
+    start, moves_in = site.start, _NO_MOVES
+    if is_running and layout.ways_in:
+        moves_in = {}
+        for original, offset in layout.ways_in:
+            moves_in[start + original] = place + offset
     new = layout.encoder.jump(start, place) + layout.filler
     return Diversion(site.payloads[0].subject, start, site.code, new, moves_in, _NO_MOVES, site.isa)

@@ -7,7 +7,7 @@ reserved, and one plan can serve many processes. `trampolines.apply_plan` turns 
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from markpatch.analysis.listing import jump_targets
 from markpatch.analysis.outlines import Outline
@@ -58,17 +58,21 @@ class Plan:
     @property
     def resume_points(self) -> frozenset[int]:
         """The addresses at which a thread may come back from the plan's trampolines."""
-        points = {site.end for site in self.claims.sites}.union(self.claims.by_start)
-        points.update(self.claims.plain)
-        for plain in self.claims.plain.values():
-            points.add(plain.start + len(plain.code))
+        return frozenset(self._resume_points())
+
+    def _resume_points(self) -> Iterator[int]:
+        claims = self.claims
+        yield from claims.by_start
+        yield from claims.plain
+        for plain in claims.plain.values():
+            yield plain.start + len(plain.code)
             if not plain.moves_freely:
-                points.update(jump_targets(plain.rows))
-        for site in self.claims.sites:
+                yield from jump_targets(plain.rows)
+        for site in claims.sites:
+            yield site.end
             for instruction in site.instructions:
-                if isinstance(instruction.target, int) and instruction.address not in self.claims.redirected:
-                    points.add(instruction.target)
-        return frozenset(points)
+                if isinstance(instruction.target, int) and instruction.address not in claims.redirected:
+                    yield instruction.target
 
 
 def plan_all(code_map: CodeMap, insertions: Sequence[Insertion], running: RunningCode | None = None) -> Plan:

@@ -7,7 +7,7 @@ from markpatch.arch.code import disassemble, lift
 from markpatch.classes import KW_ONLY, dataclass
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectRelocation
-from markpatch.model import EditedInstruction, IsaName, LazyText, Pointer, Site
+from markpatch.model import Edit, EditedInstruction, IsaName, LazyText, Pointer, Site
 
 
 @dataclass(slots=True)
@@ -100,12 +100,12 @@ class AddedCode:
     origin: int  # the address of the code that leads to it
 
 
-Step = SetBytes | SetPointer | MoveNote | AddedCode
-
-
 @dataclass(slots=True)
 class Write:
-    """One change to a program's bytes, with the moves of threads that are stopped inside them."""
+    """One change to a program's bytes, with the moves of threads that are stopped inside them.
+
+    As a step, it is only for a process, and is not shown to the user. That suits the thousands of a trace.
+    """
 
     subject: str
     address: int
@@ -115,10 +115,32 @@ class Write:
     moves_out: dict[int, int]  # old to new program counters, for a thread inside the new bytes as this is undone
 
 
+Step = SetBytes | SetPointer | MoveNote | AddedCode | Write
+
+
+@dataclass(slots=True)
+class UnshownEdit:
+    """As much of an `Edit` as it takes to make it."""
+
+    subject: str
+    offset: int  # a run-time address
+    old: bytes
+    new: bytes
+
+
+MemoryEdit = Edit | UnshownEdit
+
+
 def set_code(
-    image: Image, subject: str, isa: IsaName, address: int, new: bytes, relocations: tuple[ObjectRelocation, ...] = ()
+    image: Image,
+    subject: str,
+    isa: IsaName,
+    address: int,
+    new: bytes,
+    relocations: tuple[ObjectRelocation, ...] = (),
+    old: bytes | None = None,
 ) -> SetBytes:
-    """Return the step that replaces the instructions at an address."""
-    old = image.read(address, len(new))
+    """Return the step that replaces the instructions at an address. A caller that has read those gives `old`."""
+    old = image.read(address, len(new)) if old is None else old
     before, after = Disassembly(isa, old, address), Disassembly(isa, new, address)
     return SetBytes(subject, address, old, new, before, after, relocations=relocations)

@@ -63,7 +63,9 @@ class AppliedPlan:
             address = insertion.point.address
             isa = insertion.point.isa or elf.isa_at(address)
             steps.append(set_code(elf, insertion.subject, isa, address, code.data, code.relocations))
-        steps += [set_code(elf, each.subject, each.isa, each.address, each.new) for each in self.diversions]
+        steps += [
+            set_code(elf, each.subject, each.isa, each.address, each.new, old=each.old) for each in self.diversions
+        ]
         return [*steps, *self._writer.added_code(), *self._plain.added_code()]
 
 

@@ -75,10 +75,13 @@ class FunctionProbes:
     def _functions_at(self, place: str | int | None) -> _Functions:
         """Return each function of a name, or the one at an address. Raises UnpatchableError."""
         if self._latest is None or self._latest[0] != place:
-            by_start: dict[int, tuple[FunctionSymbol, Boundaries]] = {}
+            functions, starts = [], []
             for symbol in self._symbols_at(place):
-                by_start.setdefault(symbol.start, (symbol, self._boundaries_of(symbol)))
-            self._latest = place, list(by_start.values())
+                found = self._boundaries_of(symbol)
+                if symbol.start not in starts:
+                    starts.append(symbol.start)
+                    functions.append((symbol, found))
+            self._latest = place, functions
         return self._latest[1]
 
     def forget(self) -> None:

@@ -21,7 +21,7 @@ from markpatch.native.byte_search import find_all
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import FunctionBoundary, Probe, ProbeKind, UnpatchableError
-from markpatch.probes.usdt import Declaration, DeclaredSite, declared_probe
+from markpatch.probes.usdt import Declaration, DeclaredProbes, DeclaredSite
 
 if TYPE_CHECKING:
     from markpatch.analysis.earlier_probe import EarlierProbe
@@ -65,7 +65,7 @@ def _earlier_probe(program: Program, markers: Sequence[Marker]) -> EarlierProbe 
 def print_guard(locator: Locator, markers: Sequence[Marker]) -> Probe:
     """Return the guard for a file that has these markers. Raises UnpatchableError."""
     sites = [_site_before(call) for call in unguarded_writes(locator.elf, markers)]
-    probe = declared_probe(locator, GUARD_DECLARATION._replace(sites=sites))
+    probe = DeclaredProbes(locator).probe(GUARD_DECLARATION._replace(sites=sites))
     # As at a function's entry, the stub must run at that very instruction.
     points = tuple(point._replace(boundary=FunctionBoundary(is_entry=True)) for point in probe.points)
     return probe._replace(points=points)

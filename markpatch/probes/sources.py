@@ -13,7 +13,7 @@ from markpatch.probes.keys import ProbeKey
 from markpatch.probes.locations import Locator
 from markpatch.probes.print_guard import print_guard
 from markpatch.probes.probe import Probe
-from markpatch.probes.usdt import Declaration, declared_probe
+from markpatch.probes.usdt import Declaration, DeclaredProbes
 
 
 class ProbeSources:
@@ -32,6 +32,7 @@ class ProbeSources:
         self.usdt_nops = nop_addresses(markers)
         self._analysis, self._markers = analysis, markers
         self._locator = Locator(analysis)
+        self._declared = DeclaredProbes(self._locator)
         self._names, self._outlines = names or FunctionNames(analysis.elf), outlines or Outlines(analysis)
         finder = self.boundary_finder(analysis, self._outlines, self._locator, self.usdt_nops)
         self._functions = FunctionProbes(analysis, self._names, self._locator, finder)
@@ -51,7 +52,7 @@ class ProbeSources:
 
     def declared(self, declaration: Declaration) -> Probe:
         """Return a USDT probe, or a hook that is declared like one."""
-        return declared_probe(self._locator, declaration)
+        return self._declared.probe(declaration)
 
     def function(self, key: ProbeKey) -> Probe:
         """Return the entry or the return probe of a function or of a tail target."""

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from markpatch.arch import ISAS
 from markpatch.classes import NamedTuple
 from markpatch.elf.headers import PF_W
-from markpatch.model import IsaName, Marker, Operand, Site
+from markpatch.model import IsaName, Marker, Memory, Operand, Site
 from markpatch.printf import conversions
 from markpatch.probes.fields import MOST_FIELDS, UNKNOWN, Field, FieldType, Location, argument_name
 from markpatch.probes.formats import default_formats, fit_format
 from markpatch.probes.locations import Locator
-from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, UnpatchableError
+from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, Report, UnpatchableError
 
 _default_formats = functools.lru_cache(maxsize=1024)(default_formats)
 _fit_format = functools.lru_cache(maxsize=1024)(fit_format)
@@ -46,25 +46,56 @@ def declaration_of(marker: Marker, format: str | None) -> Declaration:
     return Declaration(marker.name, sites, format)
 
 
-def declared_probe(locator: Locator, declaration: Declaration) -> Probe:
-    """Return the probe with a field for each operand that its format takes. Raises UnpatchableError."""
-    name, sites, pointer_size = declaration.name, declaration.sites, locator.elf.pointer_size
-    if declaration.format is None:
-        formats = _default_formats(tuple(tuple(site.operands) for site in sites), pointer_size)
-    else:
-        formats = [declaration.format] * len(sites)
-    points, notices = [], []
-    for site, format in zip(sites, formats, strict=True):
-        if why := _obstacle(locator, site):
+class DeclaredProbes:
+    """Describes the probes that one file declares."""
+
+    def __init__(self, locator: Locator) -> None:
+        self._locator = locator
+        # For probes with one site whose operands mean the same anywhere. Equal operands are mostly one object, and
+        # hashing them is slow, so they are known by their identity, and kept alive here.
+        self._known: dict[tuple[int, IsaName, str | None], tuple[Sequence[Operand], Report]] = {}
+
+    def probe(self, declaration: Declaration) -> Probe:
+        """Return the probe with a field for each operand that its format takes. Raises UnpatchableError."""
+        if len(declaration.sites) != 1:
+            return self._new_probe(declaration)
+        (site,) = declaration.sites
+        form = id(site.operands), site.isa, declaration.format
+        if known := self._known.get(form):
+            self._check(site)
+            point = ProbePoint(site.address, site.isa, known[1].fields, known[1].format, site.semaphore)
+            return Probe(declaration.kind, declaration.name, (point,))
+        probe = self._new_probe(declaration)
+        if not probe.notices and not any(map(_names_symbol, site.operands)):
+            self._known[form] = site.operands, Report(probe.points[0].fields, probe.points[0].format)
+        return probe
+
+    def _new_probe(self, declaration: Declaration) -> Probe:
+        name, sites, pointer_size = declaration.name, declaration.sites, self._locator.elf.pointer_size
+        if declaration.format is None:
+            formats = _default_formats(tuple(tuple(site.operands) for site in sites), pointer_size)
+        else:
+            formats = [declaration.format] * len(sites)
+        points, notices = [], []
+        for site, format in zip(sites, formats, strict=True):
+            self._check(site)
+            locations, unknown = self._locator.locate_all(name, site.address, site.isa, site.operands)
+            text, types = _fit_format(format, tuple(site.operands), pointer_size, frozenset(unknown))
+            fields = _fields(tuple(types), tuple(map(locations.get, range(len(types)))))
+            points.append(ProbePoint(site.address, site.isa, fields, text, site.semaphore))
+            if unknown:
+                wanted = {argument.number for conversion in conversions(format) for argument in conversion.arguments}
+                notices += [notice for index, notice in unknown.items() if index in wanted]
+        return Probe(declaration.kind, name, tuple(points), tuple(dict.fromkeys(notices)))
+
+    def _check(self, site: DeclaredSite) -> None:
+        if why := _obstacle(self._locator, site):
             raise UnpatchableError(f"at {site.address:#x}, {why}")
-        locations, unknown = locator.locate_all(name, site.address, site.isa, site.operands)
-        text, types = _fit_format(format, tuple(site.operands), pointer_size, frozenset(unknown))
-        fields = _fields(tuple(types), tuple(map(locations.get, range(len(types)))))
-        points.append(ProbePoint(site.address, site.isa, fields, text, site.semaphore))
-        if unknown:
-            wanted = {argument.number for conversion in conversions(format) for argument in conversion.arguments}
-            notices += [notice for index, notice in unknown.items() if index in wanted]
-    return Probe(declaration.kind, name, tuple(points), tuple(dict.fromkeys(notices)))
+
+
+def _names_symbol(operand: Operand) -> bool:
+    """Return whether an operand has a symbol. Only then may its location depend on the address of its site."""
+    return isinstance(operand.place, Memory) and operand.place.symbol is not None
 
 
 @functools.lru_cache(maxsize=1024)

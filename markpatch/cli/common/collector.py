@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-_MANY_OBJECTS = 300_000
+_MANY_OBJECTS = 100_000  # With more, a collection would follow at once.
 
 
 @contextlib.contextmanager

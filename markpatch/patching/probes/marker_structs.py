@@ -2,10 +2,12 @@
 
 import ctypes
 import itertools
+import operator
 from collections.abc import Sequence
 
 from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS
 from markpatch.patching.target import ScratchRegion
+from markpatch.templates import stamped, wrapped_words
 
 
 def marker_size(pointer_size: int) -> int:
@@ -29,14 +31,18 @@ def write_markers(
     print if that is None. Added data has no relocations, so pointers are distances.
     """
     layout = MARKPATCH_MARKER_STRUCTS[pointer_size]
-    texts = [name.encode() + b"\0" for name in names]
-    text_addresses = itertools.accumulate(map(len, texts), initial=region.add_code(b"".join(texts), 1))
-    *addresses, _ = itertools.accumulate(sizes, initial=start)
-    marker, name_offset, parts = layout(wish=wish), layout.name.offset, []
-    for address, size, text_address in zip(addresses, sizes, text_addresses, strict=False):
-        marker.name = text_address - address - name_offset
+    texts = [name.encode() for name in names]
+    first_text = region.add_code(b"\0".join([*texts, b""]), 1)
+    text_addresses = itertools.accumulate([len(text) + 1 for text in texts], initial=first_text)
+    template, addresses = bytes(layout(wish=wish)), list[int]()
+    for size, equal in itertools.groupby(sizes):
+        own = range(start, start + size * len(list(equal)), size)
+        fields = range(own.start + layout.name.offset, own.stop + layout.name.offset, size)
+        distances = map(operator.sub, itertools.islice(text_addresses, len(own)), fields)
+        columns = {layout.name.offset: wrapped_words(distances, layout.name.size)}
         if function is not None:
-            marker.call = function - address
-        parts.append(bytes(marker).ljust(size, b"\0"))
-    region.write_data(start, b"".join(parts))
+            columns[layout.call.offset] = wrapped_words((function - address for address in own), layout.call.size)
+        region.write_data(start, bytes(stamped(template.ljust(size, b"\0"), len(own), columns)))
+        addresses += own
+        start = own.stop
     return addresses

@@ -1,13 +1,14 @@
 """Patches USDT probes into a linked file, switched on, with a marker table that makes them ordinary markers."""
 
+import array
 import ctypes
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from markpatch.arch.code import STUBS
 from markpatch.c_literals import spelling_of
-from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
 from markpatch.layouts import abi
 from markpatch.model import Marker
@@ -23,23 +24,42 @@ from markpatch.probes.print_guard import PRINT_GUARD
 from markpatch.probes.probe import Probe, UnpatchableError, refusal_of
 from markpatch.probes.sources import ProbeSources
 from markpatch.probes.usdt import Declaration
+from markpatch.templates import set_column, wrapped_words
 
 # Offsets in the added data: the `phase` and `state_cache` of the dispatcher's struct file, and the first marker.
 _PHASE, _DISPATCHER_STATE, _MARKERS = 0, 16, 32
 _SEMAPHORE_SIZE = 2
+_MANY_PROBES = 5000
 _RECORD = abi.MarkpatchRecordStruct
 
 
-class _NewRecord(NamedTuple):
-    """A struct markpatch_record, with addresses in place of its distances."""
+class _NewTable:
+    """Some struct markpatch_record, whose address is not known yet."""
 
-    kind: int
-    flags: int
-    width: int
-    marker: int
-    code: int
-    target: int
-    detail: int
+    def __init__(self) -> None:
+        self._records = bytearray()
+        self._addresses = array.array("q")  # for each record, what its four distances are to lead to
+
+    def add(self, head: bytes, marker: int, code: int, target: int, detail: int) -> None:
+        """Add a record. `head` is from `_head`."""
+        self._records += head
+        self._addresses.extend((marker, code, target, detail))
+
+    def contents(self, start: int) -> bytes:
+        """Return the table's bytes for an address."""
+        records, size, fields = self._records, ctypes.sizeof(_RECORD), ("marker", "code", "target", "detail")
+        for index, name in enumerate(fields):
+            offset = getattr(_RECORD, name).offset
+            places = range(start + offset, start + offset + len(records), size)
+            distances = map(operator.sub, self._addresses[index :: len(fields)], places)
+            set_column(records, size, offset, wrapped_words(distances))
+        return bytes(records)
+
+
+@functools.cache
+def _head(kind: int, flags: int, width: int) -> bytes:
+    """Return a struct markpatch_record without its distances."""
+    return bytes(_RECORD(kind=kind, flags=flags, width=width))
 
 
 def add_probes(
@@ -54,23 +74,35 @@ def add_probes(
     `markers` are all that the file has. The probes call `function`, or print if that is None. `reserve` adds a segment
     with so many writable bytes, and is not called if every probe is refused.
     """
-    code_map = CodeMap(elf, markers)
-    probes, reasons = _describe(ProbeSources(code_map.analysis, markers), declarations)
-    planned = plan_probes(code_map, probes)
-    reasons |= {key.name: why for key, why in planned.refusals.items()}
-    refusals = {name: refusal_of(elf.path, name, why) for name, why in reasons.items()}
+    planned, refusals = _plan(elf, markers, declarations)
     if not planned.probes:
         return ProbePatch(Patch(elf, []), refusals, [])
     notices = list(dict.fromkeys(notice for probe in planned.probes.values() for notice in probe.notices))
-    data_size = _MARKERS + sum(_data_size(probe, elf.pointer_size) for probe in planned.probes.values())
+    sizes = [_data_size(probe, elf.pointer_size) for probe in planned.probes.values()]
+    data_size = _MARKERS + sum(sizes)
     region = reserve(data_size + -data_size % 16)
     enter = add_dispatcher(elf, region, region.data_address + _PHASE, region.data_address + _DISPATCHER_STATE)
-    addresses, table = _write_markers(planned, region, function)
+    addresses, table = _write_markers(planned, sizes, region, function)
     applied = apply_probes(planned, region, enter, addresses, is_running=False)
-    stubs = list(applied.stubs())
-    _write_table(region, [*table, *_site_records(region, stubs, addresses)])
-    steps = [*applied.plan.steps, *_raise_semaphores(elf, planned.probes.values()), *_move_notes(markers, stubs)]
+    _add_site_records(table, region, applied.stubs(), addresses)
+    _write_table(region, table)
+    steps = [*applied.plan.steps, *_raise_semaphores(elf, planned.probes.values())]
+    steps += _move_notes(markers, applied.stubs())
     return ProbePatch(Patch(elf, steps, [key.name for key in planned.probes]), refusals, notices)
+
+
+def _plan(
+    elf: ElfFile, markers: Sequence[Marker], declarations: Sequence[Declaration]
+) -> tuple[ProbePlan, dict[str, str]]:
+    """Return the plan for some probes, and by name the message for each that is refused."""
+    code_map = CodeMap(elf, markers)
+    probes, reasons = _describe(ProbeSources(code_map.analysis, markers), declarations)
+    planned = plan_probes(code_map, probes)
+    if len(probes) > _MANY_PROBES:  # Their patches can use the memory.
+        code_map.forget()
+        code_map.program.release_index()
+    reasons |= {key.name: why for key, why in planned.refusals.items()}
+    return planned, {name: refusal_of(elf.path, name, why) for name, why in reasons.items()}
 
 
 def add_print_guard(elf: ElfFile, markers: Sequence[Marker], reserve: Callable[[int], ScratchRegion]) -> Patch:
@@ -82,7 +114,7 @@ def add_print_guard(elf: ElfFile, markers: Sequence[Marker], reserve: Callable[[
     size = _MARKERS + marker_size(elf.pointer_size)
     region = reserve(size + -size % 16)
     enter = add_dispatcher(elf, region, region.data_address + _PHASE, region.data_address + _DISPATCHER_STATE)
-    addresses, _ = _write_markers(planned, region, None)
+    addresses, _ = _write_markers(planned, [_data_size(planned.probes[PRINT_GUARD], elf.pointer_size)], region, None)
     return Patch(elf, apply_probes(planned, region, enter, addresses, is_running=False).plan.steps)
 
 
@@ -114,24 +146,26 @@ def _data_size(probe: Probe, pointer_size: int) -> int:
 
 
 def _write_markers(
-    planned: ProbePlan, region: ScratchRegion, function: int | None
-) -> tuple[dict[ProbeKey, int], list[_NewRecord]]:
-    """Write each probe's data. Returns the addresses of the markers, and the table's records for the semaphores."""
+    planned: ProbePlan, sizes: Sequence[int], region: ScratchRegion, function: int | None
+) -> tuple[dict[ProbeKey, int], _NewTable]:
+    """Write each probe's data, of some sizes. Returns the markers' addresses, and a table that has the semaphores."""
     pointer_size, probes = planned.plan.code_map.elf.pointer_size, planned.probes.values()
-    names, sizes = [probe.name for probe in probes], [_data_size(probe, pointer_size) for probe in probes]
+    names = [probe.name for probe in probes]
     start, wish = region.data_address + _MARKERS, abi.MARKPATCH_WISH_AS_SITES
     markers = write_markers(region, pointer_size, start, names, sizes, wish=wish, function=function)
-    addresses, records = dict(zip(planned.probes, markers, strict=True)), []
+    addresses, table = dict(zip(planned.probes, markers, strict=True)), _NewTable()
     for probe, marker in zip(probes, markers, strict=True):
         for index, semaphore in enumerate(probe.semaphores):
             flag = marker + marker_size(pointer_size) + index
             region.write_data(flag, b"\1")
-            records.append(_NewRecord(abi.MARKPATCH_SEMAPHORE, 0, _SEMAPHORE_SIZE, marker, semaphore, flag, semaphore))
-    return addresses, records
+            table.add(_head(abi.MARKPATCH_SEMAPHORE, 0, _SEMAPHORE_SIZE), marker, semaphore, flag, semaphore)
+    return addresses, table
 
 
-def _site_records(region: ScratchRegion, stubs: list[PlacedStub], markers: dict[ProbeKey, int]) -> Iterator[_NewRecord]:
-    """Yield the records that make each stub a marker's site, and add the formats that those refer to."""
+def _add_site_records(
+    table: _NewTable, region: ScratchRegion, stubs: Iterable[PlacedStub], markers: dict[ProbeKey, int]
+) -> None:
+    """Add the records that make each stub a marker's site, and the formats that those refer to."""
 
     @functools.cache
     def literal(text: str) -> int:
@@ -141,28 +175,14 @@ def _site_records(region: ScratchRegion, stubs: list[PlacedStub], markers: dict[
     for stub in stubs:
         point, marker, width = stub.point, markers[stub.key], STUBS[stub.point.isa].switch_width
         switch, call_path = stub.start + stub.template.switch, stub.start + stub.template.call_path
-        yield _NewRecord(abi.MARKPATCH_NOP, flags, width, marker, switch, call_path, point.address)
-        yield _NewRecord(abi.MARKPATCH_USE, 0, 0, marker, call_path, literal(point.format), literal(""))
+        table.add(_head(abi.MARKPATCH_NOP, flags, width), marker, switch, call_path, point.address)
+        table.add(_head(abi.MARKPATCH_USE, 0, 0), marker, call_path, literal(point.format), literal(""))
 
 
-def _write_table(region: ScratchRegion, records: list[_NewRecord]) -> None:
+def _write_table(region: ScratchRegion, table: _NewTable) -> None:
     """Add the marker table, and the note that leads to it."""
-    start, table = region.next_address(4), bytearray()
-    for record in records:
-        at = start + len(table)
-        marker, code = record.marker - at - _RECORD.marker.offset, record.code - at - _RECORD.code.offset
-        target, detail = record.target - at - _RECORD.target.offset, record.detail - at - _RECORD.detail.offset
-        table += _RECORD(
-            kind=record.kind,
-            flags=record.flags,
-            width=record.width,
-            marker=marker,
-            code=code,
-            target=target,
-            detail=detail,
-        )
-    region.add_code(bytes(table), 4)
-    places = {"records": start, "records_end": start + len(table), "phase": region.data_address + _PHASE}
+    start = region.add_code(table.contents(region.next_address(4)), 4)
+    places = {"records": start, "records_end": region.next_address(1), "phase": region.data_address + _PHASE}
 
     def note(address: int) -> bytes:
         distances = _distances(abi.MarkpatchModuleStruct, address, places)
@@ -190,7 +210,7 @@ def _raise_semaphores(elf: ElfFile, probes: Iterable[Probe]) -> Iterator[Step]:
         yield SetBytes(f"{names[0]}: semaphore", address, old, new, str(before), str(after))
 
 
-def _move_notes(markers: Sequence[Marker], stubs: list[PlacedStub]) -> Iterator[Step]:
+def _move_notes(markers: Sequence[Marker], stubs: Iterable[PlacedStub]) -> Iterator[Step]:
     """Yield the steps that point each patched probe's note at its stub, which starts with a nop for other tracers."""
     starts = {(placed.key.name, placed.point.address): placed.start for placed in stubs}
     for marker in markers:

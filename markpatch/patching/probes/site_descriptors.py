@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import json
+import operator
 import struct
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from markpatch.arch.code import STUBS
@@ -16,6 +18,7 @@ from markpatch.patching.target import ScratchRegion
 from markpatch.probes.fields import Field, Location, TypeKind, describe_field
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.probe import ProbeKind, ProbePoint
+from markpatch.templates import set_column, wrapped_words
 
 _ZERO = Location(size=8)  # for a field that has no location; printf takes it for a null string
 _NOT_PLAIN = dispatcher.OPERAND_MEMORY | dispatcher.OPERAND_RELATIVE | dispatcher.OPERAND_THREAD
@@ -29,7 +32,7 @@ _STUB_STATE = SiteStruct.stub_state.offset
 class _Template(NamedTuple):
     """What the descriptors of all points with the same fields share."""
 
-    head: SiteStruct  # each point sets the rest of its fields before it is copied
+    head: SiteStruct  # without the distances to what it refers to
     operands: bytes | None  # None if they depend on the descriptor's address
     paths: list[bytes]  # for each field its struct value_path, or nothing. It is empty if none has one.
     format: int  # the address of the text
@@ -56,30 +59,42 @@ class SiteWriter:
         `keys` are the points' probes, and `markers` has the address of each probe's struct markpatch_marker. If
         the points have recording stubs, `stub_states` has the address of each one's struct stub_state.
         """
-        templates = [
-            self._template(key.kind, point.isa, point.fields, point.format, point.is_followed_jump, bool(stub_states))
-            for key, point in zip(keys, points, strict=True)
-        ]
-        first, data = self._region.next_address(_ALIGNMENT), bytearray()
-        addresses: list[int] = []
-        for key, point, (site, operands, paths, format, names) in zip(keys, points, templates, strict=True):
-            at = first + len(data)
-            if stub_states:
-                site.stub_state = stub_states[len(addresses)] - at - _STUB_STATE
-            addresses.append(at)
-            site.marker, site.point = markers[key] - at - _MARKER, point.address - at - _POINT
-            site.format, site.field_names = format - at - _FORMAT, names - at - _FIELD_NAMES
+        alike: dict[tuple[object, ...], list[int]] = defaultdict(list)  # the indexes of the points with each template
+        for index, (key, point) in enumerate(zip(keys, points, strict=True)):
             check = point.boundary.check if point.boundary else None
-            site.part_count = len(check.labels) if check else 0
-            data += site
-            data += _operands(point.fields, at + _HEAD_SIZE) if operands is None else operands
-            if check:
-                data += pack_jump_check(check, first + len(data))
-                data += bytes(-len(data) % _ALIGNMENT)
-            if paths:
-                _append_paths(data, at - first + _HEAD_SIZE, paths)
-        self._region.add_code(bytes(data), _ALIGNMENT)
+            # Most points share their fields, and hashing those is slow.
+            alike[key.kind, point.isa, id(point.fields), point.format, point.is_followed_jump, check].append(index)
+        addresses = [0] * len(points)
+        for indexes in alike.values():
+            kind, point = keys[indexes[0]].kind, points[indexes[0]]
+            form = kind, point.isa, point.fields, point.format, point.is_followed_jump, bool(stub_states)
+            template = self._template(*form)
+            targets = {
+                _MARKER: [markers[keys[index]] for index in indexes],
+                _POINT: [points[index].address for index in indexes],
+                _FORMAT: [template.format] * len(indexes),
+                _FIELD_NAMES: [template.field_names] * len(indexes),
+            }
+            if stub_states:
+                targets[_STUB_STATE] = [stub_states[index] for index in indexes]
+            for index, address in zip(indexes, self._add_alike(template, point, targets), strict=True):
+                addresses[index] = address
         return addresses
+
+    def _add_alike(self, template: _Template, point: ProbePoint, targets: Mapping[int, list[int]]) -> Sequence[int]:
+        """Add descriptors like that of a point. `targets` has, by its offset, what a field of each head leads to."""
+        first, count = self._region.next_address(_ALIGNMENT), len(targets[_POINT])
+        data = _descriptor(template, point, first)
+        starts = range(first, first + len(data) * count, len(data))
+        if template.operands is None or (point.boundary and point.boundary.check):  # These hold distances too.
+            descriptors = bytearray().join(_descriptor(template, point, start) for start in starts)
+        else:
+            descriptors = data * count
+        for offset, addresses in targets.items():
+            fields = range(starts.start + offset, starts.stop + offset, starts.step)
+            set_column(descriptors, len(data), offset, wrapped_words(map(operator.sub, addresses, fields)))
+        self._region.add_code(bytes(descriptors), _ALIGNMENT)
+        return starts
 
     def _new_template(
         self,
@@ -101,6 +116,19 @@ class SiteWriter:
         operands, paths = None if is_relative else _operands(fields, 0), list(map(_path, fields))
         names = json.dumps(list(map(describe_field, fields)), separators=(",", ":"))
         return _Template(head, operands, paths if any(paths) else [], self._add_text(format), self._add_text(names))
+
+
+def _descriptor(template: _Template, point: ProbePoint, at: int) -> bytearray:
+    """Return a point's descriptor for an address, without the distances in its head."""
+    check = point.boundary.check if point.boundary else None
+    template.head.part_count = len(check.labels) if check else 0
+    data = bytearray(template.head)
+    data += _operands(point.fields, at + _HEAD_SIZE) if template.operands is None else template.operands
+    if check:
+        data += pack_jump_check(check, at + len(data))
+        data += bytes(-len(data) % _ALIGNMENT)
+    _append_paths(data, _HEAD_SIZE, template.paths)
+    return data
 
 
 def _path(field: Field) -> bytes:

@@ -157,7 +157,8 @@ class Extension:
     def add_code(self, data: bytes, align: int = 16) -> int:
         """Add bytes that can be read and executed. Returns their address."""
         address = self.next_address(align)
-        self._code += bytes(address - self.next_address(1)) + data
+        self._code += bytes(address - self.next_address(1))
+        self._code += data
         return address
 
     def code_at(self, address: int, size: int) -> bytes:
@@ -280,7 +281,8 @@ class Extension:
         """Return the bytes of the whole added segment, and the sections that are new in it."""
         elf, base = self._elf, self._base
         start = earlier or bytes(added.HEADER_SIZE) + self._header_space.evicted
-        body = bytearray(start[: self._start - base].ljust(self._start - base, b"\0") + self._code)
+        body = bytearray(start[: self._start - base].ljust(self._start - base, b"\0"))
+        body += self._code
 
         def aligned(align: int) -> int:
             body.extend(bytes(-len(body) % align))

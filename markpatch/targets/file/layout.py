@@ -197,7 +197,7 @@ class FileLayout:
         for start, end in around(growth.address, growth.address + len(growth.data), tables):
             self._add_section(AddedSection(DATA_SECTION, headers.SHF_WRITE, start, end - start), new)
 
-    def add_segment(self, address: int, contents: bytearray, pieces: list[AddedSection]) -> None:
+    def add_segment(self, address: int, contents: bytes | bytearray, pieces: list[AddedSection]) -> None:
         """Add the executable segment, with a section header for each piece."""
         page, size = self._elf.architecture.largest_page, len(contents)
         offset = self._append(contents, page, address)

@@ -39,7 +39,8 @@ class AddedSymbols:
         `sections` gives the index of each one's section.
         """
         names = "\0".join([*self._names, ""]).encode("utf-8", "surrogateescape")
-        sizes = map(operator.add, map(len, names.split(b"\0")), itertools.repeat(1))
+        lengths = map(len, self._names) if names.isascii() else map(len, names.split(b"\0"))
+        sizes = map(operator.add, lengths, itertools.repeat(1))
         offsets = itertools.accumulate(sizes, initial=names_at)
         values = [pointer + bias for pointer in self.pointers]
         return pack_symbols(pointer_size, offsets, GLOBAL | STT_FUNC, sections, values, self._sizes), names

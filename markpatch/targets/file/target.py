@@ -122,15 +122,12 @@ class FileTarget(Target):
         if record is None:
             self._respect_named_patches([step for patch in patches for step in patch.steps])
         edits: list[Edit] = []
-        added: list[Edit] = []
         changed: set[str] = set()
         for patch in patches:
             own = file_edits(self.elf, patch.steps)
             edits += own
             if own:
                 changed.update(patch.names)
-            code = (step for step in patch.steps if isinstance(step, AddedCode))
-            added += [Edit(step.subject, step.address, -1, b"", step.code, "", step.text) for step in code]
         if self._libraries and self._segment is None:
             self.reserve()
         if record and self._segment is None and not can_add_section(self.elf):
@@ -146,6 +143,9 @@ class FileTarget(Target):
             notices += self._segment.notices
         if self._destination is not None:
             notices += self._write(self._destination, to_write, record)
+        del to_write  # It may hold most of the result.
+        code = (step for patch in patches for step in patch.steps if isinstance(step, AddedCode))
+        added = [Edit(step.subject, step.address, -1, b"", step.code, "", step.text) for step in code]
         return Committed([*self._guard_edits, *edits, *added], changed, notices, self._libraries)
 
     def replace_by(self, data: bytes) -> list[str]:

@@ -1,6 +1,6 @@
 """Makes the steps that set the struct markpatch_marker of probes that are patched into a process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from markpatch.classes import dataclass
 from markpatch.layouts.abi import MARKPATCH_MARKER_STRUCTS, MARKPATCH_WISH_OFF, MARKPATCH_WISH_ON
@@ -57,19 +57,25 @@ class MarkerSteps:
                     steps.append(SetBytes(subject, address, old, field.data, _Number(old), _Number(field.data)))
         return steps
 
-    def for_new_markers(self, settings: Sequence[MarkerSetting]) -> list[SetBytes]:
-        """Return one step for some markers that are side by side, and that no hit has reached yet."""
-        if not settings:
+    def for_new_markers(self, name: str, groups: Mapping[tuple[Listeners, int | None], list[int]]) -> list[SetBytes]:
+        """Return one step for some markers that are side by side, and that no hit has reached yet.
+
+        `groups` has their addresses, by their listeners and their hook. `name` is that of one of them.
+        """
+        if not groups:
             return []
-        addresses = [setting.address for setting in settings]
-        start = min(addresses)
-        old = self._read(start, max(addresses) + self._size - start)
+        start, last = min(map(min, groups.values())), max(map(max, groups.values()))
+        old = self._read(start, last + self._size - start)
         new = bytearray(old)
-        for setting in settings:
-            at = setting.address - start
-            for field in self._values(setting):
-                new[at + field.start : at + field.end] = field.data
-        subject = f"{settings[0].name}: marker" if len(settings) == 1 else f"the markers of {len(settings)} probes"
+        for (listeners, hook), addresses in groups.items():
+            # The distance to a function differs for each marker.
+            for alike in [addresses] if listeners.function is None else [[address] for address in addresses]:
+                for field in self._values(MarkerSetting(name, alike[0], listeners, hook)):
+                    data, to_start, to_end = field.data, field.start - start, field.end - start
+                    for address in alike:
+                        new[address + to_start : address + to_end] = data
+        count = sum(map(len, groups.values()))
+        subject = f"{name}: marker" if count == 1 else f"the markers of {count} probes"
         return [SetBytes(subject, start, old, bytes(new), "off", "on")]
 
     def _values(self, setting: MarkerSetting) -> list[_FieldValue]:

@@ -6,6 +6,7 @@ the patch set that is in place, and set each probe's marker and semaphores.
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from markpatch.allocator import freeing_eagerly
@@ -265,8 +266,8 @@ class ModuleProbes:
         unwanted = sorted((controls[key].address, key.name) for key in set(controls).difference(wanted))
         steps += markers.for_each_field([MarkerSetting(name, at, _NOBODY, hook=0) for at, name in unwanted])
         steps += [self._set_code(write, write.new, write.old) for write in undo]
-        if hook_for:  # A trace shows no steps, so its thousands need no disassembly.
-            steps += [SetBytes(write.subject, write.address, write.old, write.new, "off", "on") for write in make]
+        if hook_for:  # A trace shows no steps.
+            steps += make
         else:
             steps += [self._set_code(write, write.old, write.new) for write in make]
         if patch_set:
@@ -290,18 +291,22 @@ class ModuleProbes:
         if any(listeners.function is not None for listeners in wanted.values()):
             steps += self._set_errno_place(patch_set.dispatcher.start)
         earlier = {control.address for control in self._patch_sets.controls.values()}
-        new_settings: list[MarkerSetting] = []
+        new: dict[tuple[Listeners, int | None], list[int]] = defaultdict(list)
         others: list[MarkerSetting] = []
+        new_name, controls, hook_kind = "", patch_set.controls, ProbeKind.HOOK
         for key, listeners in wanted.items():
             hook: int | None = 0
             if listeners.is_lookup:
                 hook = self.module.bias + patch_set.dispatcher.hooks[lookups.HOOKS[key]]
             elif listeners.traces:
                 hook = hook_for(key) if hook_for else None
-            address = patch_set.controls[key].address
-            settings = others if address in earlier or key.kind == ProbeKind.HOOK else new_settings
-            settings.append(MarkerSetting(key.name, address, listeners, hook))
-        return [*steps, *markers.for_new_markers(new_settings), *markers.for_each_field(others)]
+            address = controls[key].address
+            if address in earlier or key.kind is hook_kind:
+                others.append(MarkerSetting(key.name, address, listeners, hook))
+            else:
+                new[listeners, hook].append(address)
+                new_name = new_name or key.name
+        return [*steps, *markers.for_new_markers(new_name, new), *markers.for_each_field(others)]
 
     def _set_errno_place(self, dispatcher: int) -> Iterator[Step]:
         """Tell a dispatcher where errno is, which it saves and restores around a user's probe function.

@@ -171,11 +171,15 @@ class ProcessRegion(ScratchRegion):
     def add_code(self, data: bytes | bytearray, align: int = 16) -> int:
         used = self._code_used + len(self._code)
         padding = -(self.start + used) % align
-        if self.is_outdated or used + padding + len(data) > self.code_size:
-            raise RefusedError("the added code is larger than its scratch region; give fewer patterns")
+        self._check_fits(padding + len(data))
         self._code += bytes(padding)
         self._code += data
         return self.start + used + padding - self.bias
+
+    def _check_fits(self, size: int) -> None:
+        """Raise RefusedError unless the code so far, and so many more bytes, fit into the region."""
+        if self.is_outdated or self._code_used + len(self._code) + size > self.code_size:
+            raise RefusedError("the added code is larger than its scratch region; give fewer patterns")
 
     def code_at(self, address: int, size: int) -> bytes:
         return self.unwritten(address, size) or b""
@@ -187,8 +191,9 @@ class ProcessRegion(ScratchRegion):
     def add_unwind_tables(self, elf: ElfFile | None) -> None:
         """Describe the newest code to unwinders. `elf` is what its trampolines stand for, if it has any."""
         if self._undescribed.frames:
-            image = CodeImage(self._architecture, elf, self._undescribed, self.next_address(8), self.bias)
-            self.add_code(image.contents, 8)
+            address = self.start + self._code_used - self.bias
+            image = CodeImage(self._architecture, elf, self._undescribed, self._code, address, self.bias)
+            self._check_fits(0)
             self._undescribed, self._unwind_entry = CodeDescription(), image.entry
 
     def add_record(self, record: Record) -> None:
@@ -196,7 +201,9 @@ class ProcessRegion(ScratchRegion):
         self.add_unwind_tables(None)
         text = record_text({**record, "unwind": self._unwind_entry})
         header = _RECORD_HEADER.pack(self._last, len(text), self._data_used + len(self._data))
-        self._last = self.add_code(header + text, 4) + self.bias - self.start
+        self._check_fits(self.next_address(4) - self.next_address(1) + len(header) + len(text))
+        self._last = self.add_code(header, 4) + self.bias - self.start
+        self.add_code(text, 1)
         self.records.append(stored_record(text))
 
     def trim(self) -> None:

@@ -12,6 +12,7 @@ from markpatch.markers import EMULATOR, NO_MARKERS, is_emulator
 from markpatch.model import Edit, ExternalPointer, Import, Marker, Pointer
 from markpatch.native.blocks import DISPATCHER
 from markpatch.patching.named_probes import find_probe
+from markpatch.patching.steps import MemoryEdit
 from markpatch.patching.target import Committed, Patch, ProbePatch, Target
 from markpatch.probes.keys import ProbeKey
 from markpatch.probes.usdt import Declaration
@@ -37,7 +38,13 @@ from markpatch.targets.process.scratch_regions import (
     map_region,
     read_regions,
 )
-from markpatch.targets.process.transaction import Expectation, Transaction, expectations, memory_edits, runtime_hooks
+from markpatch.targets.process.transaction import (
+    Expectation,
+    Transaction,
+    all_memory_edits,
+    expectations,
+    runtime_hooks,
+)
 from markpatch.targets.process.unwinding.unwinders import Unwinders
 
 _TRIES_WHILE_RUNNING = 3
@@ -385,7 +392,7 @@ class ProcessTarget(Target):
         self, patches: Sequence[Patch], commit_stopped: Callable[[Transaction], bool] | None = None
     ) -> Committed:
         """Write some patches as one transaction, and stop the process for it only if that is needed."""
-        placed: list[tuple[Module, Edit]] = []
+        placed: list[tuple[Module, list[MemoryEdit]]] = []
         expected: list[Expectation] = []
         hook_pointers: list[Expectation] = []
         changed: set[str] = set()
@@ -393,16 +400,16 @@ class ProcessTarget(Target):
         for patch in patches:
             module = patch.image
             assert isinstance(module, Module)
-            own = list(memory_edits(module, patch.steps))
-            placed += [(module, edit) for edit in own]
-            if own:
+            if own := all_memory_edits(module, patch.steps):
+                placed.append((module, own))
                 changed.update(patch.names if patch.changed is None else patch.changed)
             if own and patch.moves is not None:
-                moves = (moves or {}) | {module.bias + at: module.bias + to for at, to in patch.moves.items()}
+                moves, loaded = moves or {}, module.bias.__add__
+                moves.update(zip(map(loaded, patch.moves), map(loaded, patch.moves.values()), strict=True))
             if patch.planned_from:
                 expected += expectations(module, patch.planned_from)
                 hook_pointers += runtime_hooks(module, patch.planned_from)
-        edits = [edit for _, edit in placed]
+        edits = [edit for _, own in placed for edit in own]
         if placed and not self._dry_run:
             self.fill_regions()
             modules = {patch.image for patch in patches if isinstance(patch.image, Module)}
@@ -417,4 +424,4 @@ class ProcessTarget(Target):
                 )
             if not is_written:
                 raise OutOfDateError
-        return Committed(edits, changed, self._notices())
+        return Committed([edit for edit in edits if isinstance(edit, Edit)], changed, self._notices())

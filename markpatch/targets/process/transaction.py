@@ -13,7 +13,7 @@ from markpatch.classes import NamedTuple, dataclass
 from markpatch.markers import records
 from markpatch.markers.pointer_text import describe_pointer
 from markpatch.model import Branch, Edit, Marker, Slots
-from markpatch.patching.steps import SetBytes, SetPointer, Step
+from markpatch.patching.steps import MemoryEdit, SetBytes, SetPointer, Step, UnshownEdit, Write
 from markpatch.targets.process import lifecycle_hooks
 from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.procfs.maps import DeniedError
@@ -24,6 +24,7 @@ from markpatch.targets.process.scratch_regions import writable_region_spans
 from markpatch.targets.process.unwinding import lookups
 
 _NEAR = 4096  # expectations closer than this are checked with one read
+_ADDRESS, _BYTES = operator.itemgetter(0), operator.itemgetter(1)  # of an expectation
 _OWN_HOOKS = (
     lifecycle_hooks.LIBRARIES,
     lifecycle_hooks.EXEC,
@@ -37,6 +38,17 @@ class Expectation(NamedTuple):
 
     run_time_address: int
     data: bytes
+
+
+def all_memory_edits(module: Module, steps: Iterable[Step]) -> list[MemoryEdit]:
+    """Do as `memory_edits`, for steps that may include writes which nobody is shown."""
+    edits: list[MemoryEdit] = []
+    for step in steps:
+        if isinstance(step, Write):
+            edits.append(UnshownEdit(step.subject, module.bias + step.address, step.old, step.new))
+        else:
+            edits += memory_edits(module, [step])
+    return edits
 
 
 def memory_edits(module: Module, steps: Iterable[Step]) -> Iterator[Edit]:
@@ -95,12 +107,14 @@ def runtime_hooks(module: Module, marker: Marker) -> Iterator[Expectation]:
         yield Expectation(module.bias + address, module.read(address, module.pointer_size))
 
 
-def _may_be_parked_in(process: Process, edits: Sequence[Edit], moves: Mapping[int, int]) -> bool:
+def _may_be_parked_in(process: Process, edits: Sequence[MemoryEdit], moves: Mapping[int, int]) -> bool:
     """Return whether all the process's memory has to be searched for signal frames that lead into these edits.
 
     Every trace hooks the first instructions of a few functions of the C library that are seldom called. Those alone
     are worth that search only in a process that is known to switch contexts.
     """
+    if not moves:
+        return False
     moving = (edit for edit in edits if not moves.keys().isdisjoint(range(edit.offset, edit.offset + len(edit.new))))
     has_own_hooks = False
     for edit in moving:
@@ -115,7 +129,7 @@ class _JoinedEdits:
     """Consecutive edits that one system call makes. If there are several, they lie in one page."""
 
     process: Process
-    edits: list[Edit]
+    edits: list[MemoryEdit]
     address: int
     end: int
 
@@ -133,7 +147,7 @@ class _JoinedEdits:
         return bytes(data)
 
 
-def _batches(process: Process, edits: Iterable[Edit]) -> list[_JoinedEdits]:
+def _batches(process: Process, edits: Iterable[MemoryEdit]) -> list[_JoinedEdits]:
     """Join the edits that follow each other in one page, where the bytes between them cannot change meanwhile.
 
     That holds while no thread runs, for read-only memory and for our own data. The kernel writes to the program's
@@ -168,7 +182,7 @@ def _batches(process: Process, edits: Iterable[Edit]) -> list[_JoinedEdits]:
     return batches
 
 
-def _alone(process: Process, edits: Iterable[Edit]) -> list[_JoinedEdits]:
+def _alone(process: Process, edits: Iterable[MemoryEdit]) -> list[_JoinedEdits]:
     """Return a write for each edit."""
     return [_JoinedEdits(process, [edit], edit.offset, edit.offset + len(edit.new)) for edit in edits]
 
@@ -214,21 +228,22 @@ class _JoinedCheck(NamedTuple):
 
 def _neighbours(expectations: Sequence[tuple[int, bytes]]) -> list[_JoinedCheck]:
     """Group some addresses with their expected bytes, which must be in order."""
-    addresses = [address for address, _ in expectations]
-    breaks = [index for index in range(1, len(addresses)) if addresses[index] - addresses[index - 1] > _NEAR]
+    addresses, contents = list(map(_ADDRESS, expectations)), list(map(_BYTES, expectations))
+    gaps = map(operator.sub, addresses[1:], addresses)
+    breaks = itertools.compress(itertools.count(1), map(_NEAR.__lt__, gaps))
     groups = []
     for first, last in itertools.pairwise([0, *breaks, len(addresses)] if addresses else []):
-        start = addresses[first]
-        offsets = [address - start for address in addresses[first:last]]
-        expected = [data for _, data in expectations[first:last]]
+        start, expected = addresses[first], contents[first:last]
+        offsets = list(map(operator.sub, addresses[first:last], itertools.repeat(start)))
         groups.append(_JoinedCheck(start, max(map(operator.add, offsets, map(len, expected))), offsets, expected))
     return groups
 
 
-def _present_bytes(edits: Sequence[Edit]) -> list[tuple[int, bytes]]:
+def _present_bytes(edits: Sequence[MemoryEdit]) -> list[tuple[int, bytes]]:
     """Return, by address, what some edits expect before any is made. A later edit may overlap an earlier one."""
-    expected = sorted([(edit.offset, edit.old) for edit in edits])
-    if all(at + len(old) <= following for (at, old), (following, _) in itertools.pairwise(expected)):
+    expected = sorted([(edit.offset, edit.old) for edit in edits], key=_ADDRESS)
+    starts = list(map(_ADDRESS, expected))
+    if all(map(operator.le, map(operator.add, starts, map(len, map(_BYTES, expected))), starts[1:])):
         return expected
     first = {at: byte for edit in reversed(edits) for at, byte in enumerate(edit.old, edit.offset)}
     return [(at, bytes([byte])) for at, byte in sorted(first.items())]
@@ -241,7 +256,7 @@ class Transaction:
         self,
         process: Process,
         modules: Collection[Module],
-        edits: Sequence[Edit],
+        edits: Sequence[MemoryEdit],
         expected: Iterable[Expectation],
         moves: Mapping[int, int],
     ) -> None:
@@ -252,7 +267,7 @@ class Transaction:
         self._parked = ParkedFrames(process, moves) if _may_be_parked_in(process, edits, moves) else None
         self._process, self._edits, self._moves = process, edits, moves
         present = _present_bytes(edits)
-        self._groups = _neighbours(sorted([*present, *set(expected)]))
+        self._groups = _neighbours(sorted([*present, *expected], key=_ADDRESS))
         self._batches = _split_at_traps(process, modules, _batches(process, edits), present)
 
     @property

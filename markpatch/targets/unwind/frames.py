@@ -14,6 +14,7 @@ from markpatch.arch.cfi import FrameRules, FrameSeries, frames_of
 from markpatch.arch.interface import AddedRow
 from markpatch.classes import NamedTuple, dataclass, field
 from markpatch.elf.unwind import FrameDescription, UnwindEntry
+from markpatch.templates import signed_words, stamped
 
 TERMINATOR = bytes(4)  # of an .eh_frame
 _PC_RELATIVE = 0x1B  # and four bytes, signed
@@ -134,15 +135,14 @@ class FrameSection:
         """Append the FDEs of a series, which all have one size. Returns their addresses."""
         template, starts = series.template, series.starts
         sample = template.filled(0, 0)
-        common, size = self._common_for(sample, pointer_size), len(description_entry(sample, 0, 0))
-        first = self._address + len(self._data)
+        common, entry = self._common_for(sample, pointer_size), description_entry(sample, 0, 0)
+        first, size = self._address + len(self._data), len(entry)
         addresses = range(first, first + size * len(starts), size)
-        to_common = range(first + 4 - common, addresses.stop + 4 - common, size)
-        to_code = map(operator.sub, starts, range(first + 8, addresses.stop + 8, size))
-        rules = template.rules(starts, series.origins)
-        pack = struct.Struct(f"{_FDE_HEAD.format}{size - _FDE_HEAD.size}s").pack  # This pads the rules with zeros.
-        for entry in map(pack, repeat(size - 4), to_common, to_code, repeat(template.size), repeat(0), rules):
-            self._data += entry
+        locators = template.locators(starts, series.origins)
+        columns = {_FDE_HEAD.size + offset: locators for offset in template.locator_offsets}
+        columns[4] = signed_words(range(first + 4 - common, addresses.stop + 4 - common, size))  # to the CIE
+        columns[8] = signed_words(map(operator.sub, starts, range(first + 8, addresses.stop + 8, size)))  # to the code
+        self._data += stamped(entry, len(starts), columns)
         return addresses
 
     def contents(self) -> bytes:

@@ -219,7 +219,7 @@ class AttachmentPlanner:
         return patch, _ModuleOutcome(
             asked,
             {name: why for name, why in refusals.items() if lifecycle_hooks.kind_of(name) is None},
-            {key.name for key in matches.probes if (key.function or key.name) not in refusals},
+            {key.name for key in matches.probes if not refusals or (key.function or key.name) not in refusals},
             {key.name for key in matches.lifecycle_hooks if key.name not in refusals},
             evidence,
         )
@@ -319,8 +319,9 @@ def _plan_markers(attachment: Attachment, module: Module, matches: FileMatches) 
 
 def _agent_function(agent: TracingAgent, key: ProbeKey) -> int:
     """Return the address of the agent's function that a probe is to call."""
-    kind = lifecycle_hooks.kind_of(key.name) if key.place is None else None
-    return agent.functions[_HOOK_FUNCTIONS.get(kind or "", "probe_hit")]
+    if key.place is not None:
+        return agent.functions["probe_hit"]
+    return agent.functions[_HOOK_FUNCTIONS.get(lifecycle_hooks.kind_of(key.name) or "", "probe_hit")]
 
 
 def _prints_errno(matches: FileMatches) -> bool:

@@ -5,19 +5,21 @@ from collections.abc import Iterable, Sequence
 
 from markpatch.elf.file import ElfFile
 from markpatch.markers.runtimes import has_runtime
-from markpatch.model import Edit
+from markpatch.patching.steps import MemoryEdit
 from markpatch.targets.process.modules import Module, Process
 from markpatch.targets.process.procfs.maps import tracer_of
 
 
-def must_stop(process: Process, modules: Sequence[Module], edits: Iterable[tuple[Module, Edit]]) -> bool:
-    """Return whether the threads must be stopped for these edits, each of which comes with its module.
+def must_stop(
+    process: Process, modules: Sequence[Module], edits: Iterable[tuple[Module, Sequence[MemoryEdit]]]
+) -> bool:
+    """Return whether the threads must be stopped for these edits, which come with their modules.
 
     This is also true of a process under a debugger, so that the attempt to stop it gives the refusal.
     """
     edited = set()
-    for module, edit in edits:
-        if not _is_one_store(module, edit):
+    for module, own in edits:
+        if not all(_is_one_store(module, edit) for edit in own):
             return True
         edited.add(module)
     if any(map(has_runtime, modules)) or tracer_of(process.pid):
@@ -26,7 +28,7 @@ def must_stop(process: Process, modules: Sequence[Module], edits: Iterable[tuple
     return not edited <= _linked_at_start(modules) and any(map(_may_close_libraries, modules))
 
 
-def _is_one_store(module: Module, edit: Edit) -> bool:
+def _is_one_store(module: Module, edit: MemoryEdit) -> bool:
     """Return whether no thread can see the edit half made, though the kernel copies it with memcpy.
 
     That holds for one byte, and with some kernels for an instruction.

@@ -48,18 +48,26 @@ class _Extent(NamedTuple):
 
 
 class CodeImage:
-    """The ELF file for one description. `contents` are to be put at `address`, which must be a multiple of 8."""
+    """The ELF file for one description. It takes megabytes for a large patch set, so it is written in place."""
 
     def __init__(
-        self, architecture: Architecture, elf: ElfFile | None, described: CodeDescription, address: int, bias: int
+        self,
+        architecture: Architecture,
+        elf: ElfFile | None,
+        described: CodeDescription,
+        code: bytearray,
+        code_address: int,
+        bias: int,
     ) -> None:
-        """`elf` is the file that the trampolines stand for, if there are any."""
+        """Append the file to some code. `elf` is the file that the trampolines stand for, if there are any."""
+        self._contents, self._contents_address = code, code_address
+        self._align()
+        address = self._next_address()
         self._architecture, self._pointer_size = architecture, architecture.pointer_size
         self._address, self._bias = address, bias
         self._code = range(described.frames.start, address)
         self._lag = architecture.unwind_index.lookup_lag if architecture.unwind_index else 0
         self._relays = sorted(described.relays)
-        self.contents = bytearray()
         segments_size = _SEGMENT_COUNT * headers.SEGMENT[self._pointer_size].size
         self._add(bytes(headers.HEADER[self._pointer_size].size + segments_size))  # these are filled in last
         single = [*described.frames.single, *(relay.frame for relay in self._relays)]
@@ -72,21 +80,24 @@ class CodeImage:
         self.entry = self._add_entry(table) + bias  # the run-time address of the struct added_code
 
     def _next_address(self) -> int:
-        return self._address + len(self.contents)
+        return self._contents_address + len(self._contents)
+
+    def _align(self) -> None:
+        self._contents += bytes(-self._next_address() % 8)
 
     def _add(self, data: bytes | bytearray) -> _Extent:
         part = _Extent(self._next_address(), len(data))
-        self.contents += data
-        self.contents += bytes(-len(self.contents) % 8)
+        self._contents += data
+        self._align()
         return part
 
     def _add_dwarf_tables(self, frames: AddedFrames) -> tuple[_Extent, _Extent]:
         """Add an .eh_frame and its search table, and return both."""
         start = self._next_address()
-        rows = FrameSection(self._address, self.contents).add_rules(frames, self._pointer_size)
-        self.contents += TERMINATOR
+        rows = FrameSection(self._contents_address, self._contents).add_rules(frames, self._pointer_size)
+        self._contents += TERMINATOR
         eh_frame = _Extent(start, self._next_address() - start)
-        self.contents += bytes(-len(self.contents) % 8)
+        self._align()
         return eh_frame, self._add(SearchTable(eh_frame.address, rows).pack(self._next_address()))
 
     def _add_index(self, elf: ElfFile | None, frames: AddedFrames) -> _Extent:
@@ -154,11 +165,12 @@ class CodeImage:
         start_of_file = headers.HEADER[pointer_size].pack(*header) + b"".join(
             headers.pack_segment(segment, pointer_size) for segment in segments
         )
-        self.contents[: len(start_of_file)] = start_of_file
+        at = self._address - self._contents_address
+        self._contents[at : at + len(start_of_file)] = start_of_file
 
     def _add_entry(self, table: _Extent) -> int:
         """Add the struct added_code, and return its address."""
-        bias, index, file_size = self._bias, self._architecture.unwind_index, len(self.contents)
+        bias, index, file_size = self._bias, self._architecture.unwind_index, self._next_address() - self._address
         name = self._add(_MODULE_NAME)
         relays = self._add(b"".join(map(self._pack_relay, self._relays)))
         # gdb reads the size as 64 bits, at the first place after three pointers where the ABI could put them.
