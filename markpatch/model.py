@@ -258,20 +258,22 @@ class _TextField:
     """A field of a dataclass that is given a LazyText, and reads as a string."""
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+        self._slot = f"_{name}"
 
     def __get__(self, instance: object, owner: type) -> str:
         if instance is None:
-            raise AttributeError(self._name)  # This tells `dataclass` that the field has no default.
-        return str(vars(instance)[self._name])
+            raise AttributeError(self._slot)  # This tells `dataclass` that the field has no default.
+        return str(getattr(instance, self._slot))
 
     def __set__(self, instance: object, text: LazyText) -> None:
-        vars(instance)[self._name] = text
+        object.__setattr__(instance, self._slot, text)
 
 
 @dataclass(frozen=True, init=False)
 class Edit:
     """A change of bytes, with what they mean before and after."""
+
+    __slots__ = ("_after", "_before", "address", "new", "offset", "old", "subject")  # A large patch has many edits.
 
     subject: str
     address: int | None  # None for bytes that are not loaded
@@ -284,10 +286,14 @@ class Edit:
     def __init__(
         self, subject: str, address: int | None, offset: int, old: bytes, new: bytes, before: LazyText, after: LazyText
     ) -> None:
-        # This takes a third of the time of a frozen dataclass's own __init__, and a large patch has many edits.
-        fields = self.__dict__
-        fields["subject"], fields["address"], fields["offset"] = subject, address, offset
-        fields["old"], fields["new"], fields["before"], fields["after"] = old, new, before, after
+        put = object.__setattr__
+        put(self, "subject", subject)
+        put(self, "address", address)
+        put(self, "offset", offset)
+        put(self, "old", old)
+        put(self, "new", new)
+        put(self, "_before", before)
+        put(self, "_after", after)
 
     @property
     def old_instructions(self) -> tuple[EditedInstruction, ...]:
@@ -300,12 +306,17 @@ class Edit:
         return self._instructions_in("after")
 
     def _instructions_in(self, field: str) -> tuple[EditedInstruction, ...]:
-        text = vars(self)[field]
+        text = self._lazy_text(field)
         return tuple(text.instructions()) if hasattr(text, "instructions") else ()
 
     def at_offset(self, offset: int) -> "Edit":
         """Return the same edit for another offset."""
-        return Edit(self.subject, self.address, offset, self.old, self.new, vars(self)["before"], vars(self)["after"])
+        texts = self._lazy_text("before"), self._lazy_text("after")
+        return Edit(self.subject, self.address, offset, self.old, self.new, *texts)
+
+    def _lazy_text(self, field: str) -> LazyText:
+        text: LazyText = getattr(self, f"_{field}")
+        return text
 
 
 @dataclass(frozen=True, slots=True)

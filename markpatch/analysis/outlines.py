@@ -70,7 +70,7 @@ class Outlines:
         self._found: dict[int, Outline | None] = {}  # by the start of the function
         self._expected: Iterator[tuple[tuple[int, int], bytes]] | None = None  # ranges, and answers from a thread
         self._latest_taken = -1  # the start of the last of those ranges that has been read
-        self._terms = functools.cache(self._terms_for)
+        self._known_terms: dict[IsaName, bytes | None] = {}
 
     def of(self, function: Function) -> Outline | None:
         """Return a function's outline, or None if it is not ordinary."""
@@ -153,6 +153,11 @@ class Outlines:
             function = self._analysis.program.function_containing(start)
             if function and function.ranges == (span,) and function.entry == start:
                 self._found[start] = self._read(function, answer) if self._may_be_ordinary(function) else None
+
+    def _terms(self, isa: IsaName) -> bytes | None:
+        if isa not in self._known_terms:
+            self._known_terms[isa] = self._terms_for(isa)
+        return self._known_terms[isa]
 
     def _terms_for(self, isa: IsaName) -> bytes | None:
         """Return the struct outline_terms for the file, or None if none of its functions is ordinary."""

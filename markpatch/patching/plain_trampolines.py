@@ -5,13 +5,14 @@ their writes, and so can be written before all others.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from markpatch.arch.cfi import FrameSeries, FrameTemplate, StandIn
 from markpatch.arch.code import ENCODERS
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.classes import dataclass
 from markpatch.elf.file import TRAMPOLINE_PREFIX
+from markpatch.model import IsaName
 from markpatch.patching.claims import PlainSite
 from markpatch.patching.code_buffer import ALIGNMENT
 from markpatch.patching.diversions import Diversion
@@ -79,31 +80,40 @@ class _Layout:
         self.size += size
 
 
+@dataclass(slots=True)
+class _ShownTrampolines:
+    """Makes a step that shows each of some trampolines, which lie side by side. The lists have an item for each."""
+
+    isa: IsaName
+    code: bytearray
+    subjects: list[str]
+    origins: list[int]
+    places: list[int]
+    sizes: list[int]
+
+    def __iter__(self) -> Iterator[AddedCode]:
+        for subject, origin, place, size in zip(self.subjects, self.origins, self.places, self.sizes, strict=True):
+            offset = place - self.places[0]
+            code = bytes(self.code[offset : offset + size])
+            yield AddedCode(f"{subject} (added code)", place, code, Disassembly(self.isa, code, place), origin)
+
+
 class PlainTrampolines:
     """The trampolines of a plan's plain sites."""
 
     def __init__(self, plan: Plan, find_space: Callable[[int], CodeSpace], bodies: Mapping[Payload, int]) -> None:
         """Add them to a code space, with their unwind rules and symbols. Raises CannotEncodeError."""
         self._bodies, self._code = bodies, bytearray()
-        self._places: list[int] = []
-        self._sizes: list[int] = []
+        self.shown: Iterable[AddedCode] = ()  # for a file, a step for each trampoline
         self.diversions: list[Diversion] = []  # the sites' jumps, in order of address
         self.resumes: dict[Payload, int] = {}  # where the trampoline goes on after each payload
         if sites := sorted(plan.claims.plain.values(), key=operator.attrgetter("start")):
             space = find_space(sites[0].start)
             self._write(sites, space, space.load_bias(plan.code_map.elf), plan.is_running)
 
-    def added_code(self) -> Iterator[AddedCode]:
-        """Yield a step that shows each trampoline."""
-        for diversion, place, size in zip(self.diversions, self._places, self._sizes, strict=True):
-            offset = place - self._places[0]
-            code = bytes(self._code[offset : offset + size])
-            text = Disassembly(diversion.isa, code, place)
-            yield AddedCode(f"{diversion.subject} (added code)", place, code, text, diversion.address)
-
     def _write(self, sites: list[PlainSite], space: CodeSpace, load_bias: int | None, is_running: bool) -> None:
         layouts: dict[tuple[object, ...], _Layout] = {}
-        first, names = space.next_address(ALIGNMENT), []
+        first, names, places, sizes = space.next_address(ALIGNMENT), [], [], []
         for site in sites:
             start, payloads = site.start, site.payloads
             form: tuple[object, ...]
@@ -118,13 +128,16 @@ class PlainTrampolines:
             layout.frames.starts.append(place)
             layout.frames.origins.append(start)
             names.append(f"{TRAMPOLINE_PREFIX}{site.function_name or hex(start)}")
-            self._places.append(place)
-            self._sizes.append(layout.size)
+            places.append(place)
+            sizes.append(layout.size)
             self.diversions.append(_diversion(site, layout, place, is_running))
         space.add_code(bytes(self._code), ALIGNMENT)
         space.add_frames([layout.frames for layout in layouts.values()])
         assert not any(layout.encoder.isa.mode_bit for layout in layouts.values()), "such code has no outlines"
-        space.add_symbols(names, self._places, self._sizes)
+        space.add_symbols(names, places, sizes)
+        if not is_running:
+            subjects, origins = [each.subject for each in self.diversions], [site.start for site in sites]
+            self.shown = _ShownTrampolines(sites[0].isa, self._code, subjects, origins, places, sizes)
 
     def _append_trampoline(self, site: PlainSite, layout: _Layout, place: int) -> None:
         """Append the trampoline of a site, which is to be at the address `place`."""

@@ -1,7 +1,9 @@
 """Carries out `enable` and `disable` on any target."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+from markpatch.allocator import freeing_eagerly
 from markpatch.checks.preflight import check_switchable
 from markpatch.classes import NamedTuple, dataclass, field
 from markpatch.elf.file import ElfFile
@@ -27,6 +29,8 @@ from markpatch.patching.selectors import Choice, Selector, choose
 from markpatch.patching.target import Patch, Target
 from markpatch.probes.print_guard import GUARD_DECLARATION, PRINT_GUARD
 from markpatch.probes.usdt import declaration_of
+
+_MANY_MARKERS = 5000  # Switching so many takes megabytes.
 
 
 class Request(NamedTuple):
@@ -76,11 +80,12 @@ def switch(target: Target, request: Request) -> Outcome:
         work.notices += check_printing(target.name, choice.markers, problem, request.is_confined(), in_libraries)
         if not target.is_running and _add_print_guard(target, found, choice):
             return switch(target, request)
-    for image, markers in found.items():
-        _plan_image(target, image, markers, choice, request, work)
-    for image, markers in found.items():
-        _plan_flags(target, image, markers, flags, request.wanted, work)
-    committed = target.commit(work.patches)
+    with freeing_eagerly() if len(choice.markers) > _MANY_MARKERS else contextlib.nullcontext():
+        for image, markers in found.items():
+            _plan_image(target, image, markers, choice, request, work)
+        for image, markers in found.items():
+            _plan_flags(target, image, markers, flags, request.wanted, work)
+        committed = target.commit(work.patches)
     return Outcome(
         markers=tuple(sorted({name for patch in work.patches for name in patch.names} - {PRINT_GUARD.name})),
         edits=tuple(committed.edits),

@@ -11,7 +11,7 @@ from markpatch.elf.image import Image
 from markpatch.model import Edit, Marker, Pointer
 from markpatch.patching.named_probes import find_probe
 from markpatch.patching.relocations import Code
-from markpatch.patching.steps import Step
+from markpatch.patching.steps import AddedCode, Step
 
 if TYPE_CHECKING:
     from markpatch.probes.usdt import Declaration
@@ -116,6 +116,7 @@ class Patch(NamedTuple):
     changed: Sequence[str] | None = None  # those of `names` that the steps switch, if not all
     moves: Mapping[int, int] | None = None  # old to new program counters; given if all threads must be stopped
     is_indivisible: bool = False  # whether a process must get it in all of its modules at one moment, as a flag's
+    shown: Iterable[AddedCode] = ()  # for a linked file, more steps, which are made only once that has been written
 
 
 class ProbePatch(NamedTuple):

@@ -1,7 +1,7 @@
 """Applies a plan: writes a trampoline for each patch site, and returns the steps that make the program use them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from markpatch.analysis.calls import pc_thunk_register
 from markpatch.arch import ISAS
@@ -56,7 +56,10 @@ class AppliedPlan:
 
     @property
     def steps(self) -> list[Step]:
-        """The steps for a file: the payloads that fit in place, the diversions, and the added code to show."""
+        """The steps for a file: the payloads that fit in place, the diversions, and the added code to show.
+
+        The code of plain sites is left to `plain_code`.
+        """
         elf = self._plan.code_map.elf
         steps: list[Step] = []
         for insertion, code in self._plan.in_place.items():
@@ -66,7 +69,12 @@ class AppliedPlan:
         steps += [
             set_code(elf, each.subject, each.isa, each.address, each.new, old=each.old) for each in self.diversions
         ]
-        return [*steps, *self._writer.added_code(), *self._plain.added_code()]
+        return steps + self._writer.added_code()
+
+    @property
+    def plain_code(self) -> Iterable[AddedCode]:
+        """The steps that show the trampolines of the plain sites. They keep nothing else of the plan alive."""
+        return self._plain.shown
 
 
 def apply_plan(

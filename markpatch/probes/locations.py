@@ -34,7 +34,7 @@ class Locator:
         self._variables = Variables(analysis)
         self._saved = functools.cache(lambda stubs, register: stubs.saved(register))
         # This gives the obstacle to a stub of some instruction set anywhere in the file, or None.
-        self.file_obstacle = functools.cache(lambda isa: STUBS[isa].file_refusal(self.elf.contents_named))
+        self.file_obstacle = functools.cache(lambda isa: STUBS[isa].file_refusal(analysis.elf.contents_named))
 
     def obstacle(self, address: int, isa: IsaName) -> str | None:
         """Return why a stub cannot save and restore the machine's state at an address, or None if it can."""

@@ -1,5 +1,6 @@
 """Gathers the sources of the probes that have to be patched into a file."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from markpatch.analysis.outlines import Outlines
@@ -29,13 +30,15 @@ class ProbeSources:
         outlines: Outlines | None = None,
     ) -> None:
         """`markers` are all that the file has. A caller that has `names` or `outlines` already passes those."""
-        self.usdt_nops = nop_addresses(markers)
         self._analysis, self._markers = analysis, markers
         self._locator = Locator(analysis)
         self._declared = DeclaredProbes(self._locator)
         self._names, self._outlines = names or FunctionNames(analysis.elf), outlines or Outlines(analysis)
-        finder = self.boundary_finder(analysis, self._outlines, self._locator, self.usdt_nops)
-        self._functions = FunctionProbes(analysis, self._names, self._locator, finder)
+
+    @functools.cached_property
+    def _functions(self) -> FunctionProbes:
+        finder = self.boundary_finder(self._analysis, self._outlines, self._locator, nop_addresses(self._markers))
+        return FunctionProbes(self._analysis, self._names, self._locator, finder)
 
     def in_order_of_readiness(self, keys: Iterable[ProbeKey]) -> Iterator[ProbeKey]:
         """Yield some keys. While a thread outlines functions, those that would have to wait for its end come last."""
@@ -77,7 +80,8 @@ class ProbeSources:
 
     def forget(self) -> None:
         """Drop the code that has been cached, to free memory."""
-        self._functions.forget()
+        if "_functions" in vars(self):
+            self._functions.forget()
 
     def hook_at_entry(self, key: ProbeKey, pointer: int) -> Probe:
         """Return a hook that gets the arguments of the function at a pointer."""

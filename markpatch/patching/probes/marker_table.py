@@ -88,7 +88,8 @@ def add_probes(
     _write_table(region, table)
     steps = [*applied.plan.steps, *_raise_semaphores(elf, planned.probes.values())]
     steps += _move_notes(markers, applied.stubs())
-    return ProbePatch(Patch(elf, steps, [key.name for key in planned.probes]), refusals, notices)
+    names = [key.name for key in planned.probes]
+    return ProbePatch(Patch(elf, steps, names, shown=applied.plan.plain_code), refusals, notices)
 
 
 def _plan(

@@ -277,48 +277,51 @@ class Extension:
             if start not in ends or any(self._code[start - self._start : end - self._start])
         ]
 
-    def _contents(self, earlier: bytes) -> tuple[bytearray, list[AddedSection]]:
-        """Return the bytes of the whole added segment, and the sections that are new in it."""
+    def _contents(self, earlier: bytes) -> tuple[list[bytes | bytearray], list[AddedSection]]:
+        """Return the bytes of the whole added segment in parts, and the sections that are new in it."""
         elf, base = self._elf, self._base
         start = earlier or bytes(added.HEADER_SIZE) + self._header_space.evicted
-        body = bytearray(start[: self._start - base].ljust(self._start - base, b"\0"))
-        body += self._code
+        head = bytearray(start[: self._start - base].ljust(self._start - base, b"\0"))
+        tail = bytearray()
+
+        def size() -> int:
+            return len(head) + len(self._code) + len(tail)
 
         def aligned(align: int) -> int:
-            body.extend(bytes(-len(body) % align))
-            return len(body)
+            tail.extend(bytes(-size() % align))
+            return size()
 
         pieces = [] if earlier else [AddedSection(".markpatch.header", 0, base, added.HEADER_SIZE)]
         code = self._code_ranges()
         pieces += [AddedSection(".markpatch.text", headers.SHF_EXECINSTR, start, end - start) for start, end in code]
         ranges = elf.added_ranges + code
         ranges_at = aligned(8)
-        body += b"".join(added.RANGE.pack(start - base, end - base) for start, end in ranges)
+        tail += b"".join(added.RANGE.pack(start - base, end - base) for start, end in ranges)
         last_note = elf.added_header.last_note if elf.added_header else 0
         for owner, kind, make in self._notes:
             name = owner.ljust(round_up(len(owner) + 1, 4), b"\0")
-            at = len(body)
+            at = size()
             contents = make(base + at + added.NOTE_LINK.size + len(name))
-            body += added.NOTE_LINK.pack(last_note, len(owner) + 1, len(contents), kind) + name + contents
+            tail += added.NOTE_LINK.pack(last_note, len(owner) + 1, len(contents), kind) + name + contents
             last_note = at
             aligned(4)
-        index = self._index_rows(base + len(body))
-        body += index.entries if index else b""
-        inherited = InheritedFrames(elf, base + len(body), self._frames.for_debuggers())
-        body += inherited.contents
+        index = self._index_rows(base + size())
+        tail += index.entries if index else b""
+        inherited = InheritedFrames(elf, base + size(), self._frames.for_debuggers())
+        tail += inherited.contents
         pieces.append(AddedSection(".markpatch.rodata", 0, base + ranges_at, aligned(4) - ranges_at))
         if index:
-            at, table = base + len(body), index.after_own(base + len(body))
+            at, table = base + size(), index.after_own(base + size())
             pieces.append(AddedSection(INDEX_SECTION, 0, at, len(table)))
-            body += table
+            tail += table
             self._frame_edits = move_index_bounds(elf, index.own_table, range(at, at + len(table)))
         if self._frames or self._rewrites_frames:
             for section, data in self._unwind_tables(base + aligned(8), inherited):
-                pieces.append(AddedSection(section, 0, base + len(body), len(data)))
-                body += data
-        self._check_reach(base + len(body))
-        body[: added.HEADER_SIZE] = added.pack_header(last_note, ranges_at, len(ranges))
-        return body, pieces
+                pieces.append(AddedSection(section, 0, base + size(), len(data)))
+                tail += data
+        self._check_reach(base + size())
+        head[: added.HEADER_SIZE] = added.pack_header(last_note, ranges_at, len(ranges))
+        return [head, self._code, tail], pieces
 
     def _index_rows(self, address: int) -> IndexWriter | None:
         """Describe the added code for the architecture's own unwind index, if the file has one."""
@@ -346,6 +349,7 @@ class Extension:
             row for row in section.add_rules(self._frames, self._elf.pointer_size) if row[0] not in inherited.starts
         ]
         contents, moved = section.contents(), outline.addresses
+        del section  # It takes megabytes for thousands of stubs.
         yield FRAMES_SECTION, contents
         yield TABLE_SECTION, self._table.pack_copy(address + len(contents), moved, address, [*inherited.rows, *rows])
 

@@ -4,7 +4,9 @@ They follow the last loaded byte, and what is not loaded moves up. At the end of
 which takes the lowest (address - offset) of any segment for the image's base.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 from markpatch.classes import NamedTuple
 from markpatch.elf import headers
@@ -197,10 +199,12 @@ class FileLayout:
         for start, end in around(growth.address, growth.address + len(growth.data), tables):
             self._add_section(AddedSection(DATA_SECTION, headers.SHF_WRITE, start, end - start), new)
 
-    def add_segment(self, address: int, contents: bytes | bytearray, pieces: list[AddedSection]) -> None:
-        """Add the executable segment, with a section header for each piece."""
-        page, size = self._elf.architecture.largest_page, len(contents)
-        offset = self._append(contents, page, address)
+    def add_segment(self, address: int, parts: Sequence[bytes | bytearray], pieces: list[AddedSection]) -> None:
+        """Add the executable segment, whose bytes come in parts, with a section header for each piece."""
+        page, size = self._elf.architecture.largest_page, sum(map(len, parts))
+        offset = self._append(b"", page, address)
+        for part in parts:
+            self._append(part)
         new = Segment(headers.PT_LOAD, headers.PF_R | headers.PF_X, offset, address, address, size, size, page)
         last = max(index for index, segment in enumerate(self._segments) if segment.type == headers.PT_LOAD)
         self._segments.insert(last + 1, new)
@@ -401,12 +405,12 @@ class FileLayout:
         )
         table = b"".join(headers.pack_segment(segment, elf.pointer_size) for segment in self._segments)
         table += self._header_space.shifted
-        rest = b"".join(self._new).ljust(len(self._old), b"\0")
-        parts = (
-            ("ELF header", 0, header),
-            ("program headers", elf.header.phoff, table),
-            ("file end", self._loaded_end, rest),
-        )
+        self._append(bytes(max(len(elf.data) - self._end, 0)))
+        parts = [("ELF header", 0, header), ("program headers", elf.header.phoff, table)]
+        offsets = itertools.accumulate(map(len, self._new), initial=self._loaded_end)
+        for offset, new in zip(offsets, self._new, strict=False):
+            if new:  # These edits are only written, for which a bytearray does as well as bytes.
+                parts.append(("file end", offset, cast(bytes, new)))
         return self._edits + [
             Edit(subject, None, offset, elf.data[offset : offset + len(new)], new, "as it was", "extended")
             for subject, offset, new in parts

@@ -1,6 +1,7 @@
 """The target for an executable or a library, of which a changed copy is written."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -122,12 +123,12 @@ class FileTarget(Target):
         if record is None:
             self._respect_named_patches([step for patch in patches for step in patch.steps])
         edits: list[Edit] = []
-        changed: set[str] = set()
+        changing: list[Patch] = []
         for patch in patches:
             own = file_edits(self.elf, patch.steps)
             edits += own
             if own:
-                changed.update(patch.names)
+                changing.append(patch)
         if self._libraries and self._segment is None:
             self.reserve()
         if record and self._segment is None and not can_add_section(self.elf):
@@ -144,7 +145,9 @@ class FileTarget(Target):
         if self._destination is not None:
             notices += self._write(self._destination, to_write, record)
         del to_write  # It may hold most of the result.
-        code = (step for patch in patches for step in patch.steps if isinstance(step, AddedCode))
+        changed = {name for patch in changing for name in patch.names}
+        steps = (step for patch in patches for step in itertools.chain(patch.steps, patch.shown))
+        code = (step for step in steps if isinstance(step, AddedCode))
         added = [Edit(step.subject, step.address, -1, b"", step.code, "", step.text) for step in code]
         return Committed([*self._guard_edits, *edits, *added], changed, notices, self._libraries)
 

@@ -114,8 +114,10 @@ def _has_frames_of(new: ElfFile, old: ElfFile) -> bool:
     if own and copy and own.address == copy.address and old.contents(own) == new.contents(copy):
         return True
     outline = outline_frames(old)
-    if outline and copy and outline.has_same_frames_as(new.contents(copy), copy.address, new.pointer_size):
-        return True
+    if outline and own and copy:
+        start = new.contents(copy._replace(size=min(copy.size, own.size)))
+        if outline.has_same_frames_as(start, copy.address, new.pointer_size):
+            return True
     missing = {(frame.start, frame.end, frame.handlers) for frame in dwarf_frames(old)}
     for frame in dwarf_frames(new):
         missing.discard((frame.start, frame.end, frame.handlers))
