@@ -20,13 +20,16 @@ enum { THREAD_CHAINS = 1 << 16 };
 struct thread {
     struct thread *next; /* in its hash chain */
     uint32_t pid, tid;
-    struct begun *newest; /* of its open spans */
+    struct begun *newest, *newest_call; /* of its open spans, and of those which are calls of functions */
+    uint32_t marked_count;              /* of the others */
 };
 
 /* An open span's place among those of its thread. A copy of its first event follows. */
 struct begun {
     _Alignas(8) struct begun *older;
     struct begun *newer;
+    struct begun *older_call, *newer_call; /* only in a call */
+    uint64_t lowest_call;                  /* Neither it nor an older call has a lower stack pointer. */
     struct thread *thread;
     uint64_t number; /* Spans are numbered from 1, in the order in which they begin. */
     uint64_t call;
@@ -97,7 +100,7 @@ static inline struct thread *add_thread(struct pairing *pairing, const struct ev
         return NULL;
     if (pairing->thread_count >= pairing->most_threads)
         free_idle_threads(pairing);
-    *thread = (struct thread){*chain, event->pid, event->tid, NULL};
+    *thread = (struct thread){*chain, event->pid, event->tid, NULL, NULL, 0};
     pairing->thread_count++;
     return *chain = thread;
 }
@@ -131,6 +134,12 @@ static inline struct open_span *displaced_span(struct pairing *pairing, const st
     return *is_forgotten ? span_oldest(&pairing->table) : earlier_call;
 }
 
+/* Returns whether a span's last event may be in a gap. `role` is that of the missing events, if they have only one. */
+static inline bool is_in_gap(const struct begun *begun, const struct trace_gap *gap, const struct span_role *role)
+{
+    return begun->call >= gap->lowest && begun->call <= gap->highest && (!role || begun->stem == role->stem);
+}
+
 /* Returns a span that must be given up at a gap, because its last event may be missing; or null. */
 static inline struct open_span *span_in_gap(struct pairing *pairing, const struct event *event)
 {
@@ -145,9 +154,19 @@ static inline struct open_span *span_in_gap(struct pairing *pairing, const struc
 
         return span_find(&pairing->table, &key);
     }
-    for (const struct begun *begun = thread ? thread->newest : NULL; begun; begun = begun->older)
-        if (begun->call >= gap->lowest && begun->call <= gap->highest && (!role || begun->stem == role->stem))
-            return &pairing->table.slots[begun->slot];
+    if (!thread)
+        return NULL;
+    if (!gap->lowest && thread->marked_count) {
+        for (const struct begun *begun = thread->newest; begun; begun = begun->older)
+            if (is_in_gap(begun, gap, role))
+                return &pairing->table.slots[begun->slot];
+        return NULL;
+    }
+    /* A program may drop events all the time, so this passes over neither its markers' spans nor its outer calls. */
+    for (const struct begun *call = thread->newest_call; call && call->lowest_call <= gap->highest;
+         call = call->older_call)
+        if (is_in_gap(call, gap, role))
+            return &pairing->table.slots[call->slot];
     return NULL;
 }
 
@@ -163,6 +182,40 @@ static inline struct open_span *span_to_give_up(struct pairing *pairing, const s
     span = displaced_span(pairing, key, &is_forgotten);
     pairing->state.forgotten += is_forgotten;
     return span;
+}
+
+/* Makes a span the newest of its thread. */
+static inline void link_to_thread(struct begun *begun, struct thread *thread)
+{
+    begun->thread = thread;
+    if ((begun->older = thread->newest))
+        begun->older->newer = begun;
+    thread->newest = begun;
+    if (!begun->call) {
+        thread->marked_count++;
+        return;
+    }
+    begun->lowest_call = begun->call;
+    if ((begun->older_call = thread->newest_call)) {
+        begun->older_call->newer_call = begun;
+        if (begun->older_call->lowest_call < begun->call)
+            begun->lowest_call = begun->older_call->lowest_call;
+    }
+    thread->newest_call = begun;
+}
+
+static inline void unlink_from_thread(struct begun *begun)
+{
+    *(begun->newer ? &begun->newer->older : &begun->thread->newest) = begun->older;
+    if (begun->older)
+        begun->older->newer = begun->newer;
+    if (!begun->call) {
+        begun->thread->marked_count--;
+        return;
+    }
+    *(begun->newer_call ? &begun->newer_call->older_call : &begun->thread->newest_call) = begun->older_call;
+    if (begun->older_call)
+        begun->older_call->newer_call = begun->newer_call;
 }
 
 /* Opens a span. Returns false if there is no memory. */
@@ -184,11 +237,9 @@ static inline bool begin_span(struct pairing *pairing, const struct span_key *ke
         for (uint32_t index = 0; index < table->end; index++)
             table->slots[index].start.begun->slot = index;
     }
-    *begun = (struct begun){thread->newest, NULL, thread, ++pairing->begun_count, key->call, key->stem, table->end, 0};
+    *begun = (struct begun){.number = ++pairing->begun_count, .call = key->call, .stem = key->stem, .slot = table->end};
     copy_words(first_event(begun), event, event->size);
-    if (thread->newest)
-        thread->newest->newer = begun;
-    thread->newest = begun;
+    link_to_thread(begun, thread);
     span = span_next_slot(table);
     span->key = *key;
     span->began_ns = event->time_ns;
@@ -209,9 +260,7 @@ static inline void release_span(struct pairing *pairing, struct open_span *span)
 {
     struct begun *begun = span->start.begun;
 
-    *(begun->newer ? &begun->newer->older : &begun->thread->newest) = begun->older;
-    if (begun->older)
-        begun->older->newer = begun->newer;
+    unlink_from_thread(begun);
     if (pairing->spare)
         free(pairing->spare);
     pairing->spare = begun;

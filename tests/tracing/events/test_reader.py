@@ -3,11 +3,13 @@
 import random
 
 import pytest
+from support.recordings import MadeUpRecording
 from support.tracing import GivenEventTypes
 
+import markpatch
 from markpatch.tracing.events import spans
 from markpatch.tracing.events.event import Event
-from markpatch.tracing.events.event_types import FOR_EVER, HEADER, EventType
+from markpatch.tracing.events.event_types import FOR_EVER, GAP, HEADER, EventType
 from markpatch.tracing.events.reader import EventReader
 from markpatch.tracing.events.rounds import NewRecords, Piece, Producer, Round
 
@@ -71,3 +73,27 @@ def test_pairing_agrees_with_a_plain_list(most_open, monkeypatch):
     pairer = spans.SpanPairer(lambda: ["a_begin", "a_end", "b_begin", "b_end"])
     assert list(pairer.pair(GivenEventTypes({}).batch_of(events))) == expected
     assert pairer.forgotten == sum(bool(given_up) for _, given_up in expected)
+
+
+def test_a_gap_gives_up_the_spans_whose_frames_it_has(tmp_path):
+    """A marker's frame counts as 0. Calls begin and end at any depth, as they do with fibers."""
+    chance, open_spans, expected = random.Random(0), {}, []
+    with MadeUpRecording(tmp_path / "r") as recording:
+        entry, end = recording.function("call")
+        begin, _ = recording.marker("job_begin"), recording.marker("job_end")
+        for number in range(1, 3000):
+            frame = chance.choice([0, *range(1, 60)])
+            if frame and frame in open_spans.values():
+                recording.hit(end, 0, frame)
+                open_spans = {span: own for span, own in open_spans.items() if own != frame}
+            recording.hit(entry, frame) if frame else recording.hit(begin)
+            open_spans[number] = frame
+            if number % 5 == 0:
+                lowest = chance.randrange(60)
+                recording.hit(GAP, lowest, highest := lowest + chance.randrange(4), GAP)
+                lost = [span for span, own in reversed(open_spans.items()) if lowest <= own <= highest]
+                open_spans = {span: own for span, own in open_spans.items() if span not in lost}
+                expected += [lost] * bool(lost)
+    with markpatch.trace(input=recording.path) as trace:
+        trace.keeps_gaps, pairer = True, spans.SpanPairer(trace.recorded_names)
+        assert [lost for batch in trace.packed_batches() for _, lost in pairer.pair(batch) if lost] == expected
