@@ -283,9 +283,10 @@ class Extension:
         start = earlier or bytes(added.HEADER_SIZE) + self._header_space.evicted
         head = bytearray(start[: self._start - base].ljust(self._start - base, b"\0"))
         tail = bytearray()
+        tables: list[bytes] = []  # for unwinding; they come last
 
         def size() -> int:
-            return len(head) + len(self._code) + len(tail)
+            return len(head) + len(self._code) + len(tail) + sum(map(len, tables))
 
         def aligned(align: int) -> int:
             tail.extend(bytes(-size() % align))
@@ -318,10 +319,10 @@ class Extension:
         if self._frames or self._rewrites_frames:
             for section, data in self._unwind_tables(base + aligned(8), inherited):
                 pieces.append(AddedSection(section, 0, base + size(), len(data)))
-                tail += data
+                tables.append(data)
         self._check_reach(base + size())
         head[: added.HEADER_SIZE] = added.pack_header(last_note, ranges_at, len(ranges))
-        return [head, self._code, tail], pieces
+        return [head, self._code, tail, *tables], pieces
 
     def _index_rows(self, address: int) -> IndexWriter | None:
         """Describe the added code for the architecture's own unwind index, if the file has one."""
@@ -344,11 +345,11 @@ class Extension:
         if outline is None or self._table is None:
             yield from self._rebuilt_unwind_tables(address, inherited)
             return
-        section = FrameSection(address, outline.copy_for(address))
+        section = FrameSection(address + len(outline.addresses))
         rows = [
             row for row in section.add_rules(self._frames, self._elf.pointer_size) if row[0] not in inherited.starts
         ]
-        contents, moved = section.contents(), outline.addresses
+        contents, moved = b"".join([outline.copy_for(address), section.contents()]), outline.addresses
         del section  # It takes megabytes for thousands of stubs.
         yield FRAMES_SECTION, contents
         yield TABLE_SECTION, self._table.pack_copy(address + len(contents), moved, address, [*inherited.rows, *rows])

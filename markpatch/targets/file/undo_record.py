@@ -114,11 +114,11 @@ def without_guard(data: Contents) -> bytes | None:
 
 def _checksum(changed: Contents, pieces: Sequence[_KeptPiece]) -> int:
     """Return the CRC-32 of all the bytes that are not carried."""
-    checksum = end = 0
+    checksum, end, view = 0, 0, memoryview(changed)
     for start, size in sorted((piece.changed, piece.size) for piece in pieces if piece.is_carried):
-        checksum = zlib.crc32(changed[end:start], checksum)
+        checksum = zlib.crc32(view[end:start], checksum)
         end = max(end, start + size)
-    return zlib.crc32(changed[end:], checksum)
+    return zlib.crc32(view[end:], checksum)
 
 
 def _kept_pieces(earlier: ElfFile, changed: ElfFile, comparison: "_FileComparison") -> Iterator[_KeptPiece]:

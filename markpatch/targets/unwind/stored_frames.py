@@ -59,8 +59,8 @@ def read_search_table(elf: ElfFile) -> StoredSearchTable | None:
         at = segment.address
         if segment.type == PT_GNU_EH_FRAME and segment.size >= 12 and elf.read_up_to(at, 4) == TABLE_START:
             eh_frame, count = struct.unpack("<iI", elf.read(at + 4, 8))
-            rows = array("i", elf.read(at, 12 + 8 * count)[12:])
-            return StoredSearchTable(at, at + 4 + eh_frame, rows[::2], rows[1::2])
+            rows = array("i", elf.read(at, 12 + 8 * count))
+            return StoredSearchTable(at, at + 4 + eh_frame, rows[3::2], rows[4::2])  # after the head
     return None
 
 
