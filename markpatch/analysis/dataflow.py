@@ -44,24 +44,32 @@ def analyse(
     *,
     follow: Collection[int] = (),
     follow_helpers: bool = False,
+    evaluator: Evaluator | None = None,
 ) -> Graph:
     """Analyse a function, and return its control-flow graph with the effects of each instruction.
 
     `starts` are instructions that must be covered even if no path to them is found. The callees whose addresses are in
     `follow` become part of the graph. With `follow_helpers`, so do callees that are small or are passed a slot's
-    address.
+    address. An `evaluator` of the caller's can take note of more than the effects.
     """
     analysis.program.forget()
-    return _DataflowSolver(analysis, function, follow, follow_helpers).run(starts)
+    return _DataflowSolver(analysis, function, follow, follow_helpers, evaluator or Evaluator(analysis)).run(starts)
 
 
 class _DataflowSolver:
     """Propagates values through the basic blocks of one function until nothing changes."""
 
-    def __init__(self, analysis: ProgramAnalysis, function: Function, follow: Collection[int], helpers: bool) -> None:
+    def __init__(
+        self,
+        analysis: ProgramAnalysis,
+        function: Function,
+        follow: Collection[int],
+        helpers: bool,
+        evaluator: Evaluator,
+    ) -> None:
         self._analysis = analysis
         self._program = analysis.program
-        self._evaluator = Evaluator(analysis)
+        self._evaluator = evaluator
         self._no_return = NoReturnAnalysis(analysis)
         self._follow, self._follows_helpers = follow, helpers
         self._graph = Graph(function)

@@ -79,6 +79,7 @@ PAIRWISE = {
 
 # Of these, which cost more for each case, only enough cases run for each value of each parameter to occur once.
 EACH_VALUE = {
+    "stale_memory::a_variable_that_no_caller_holds",
     "patched_functions::a_patch_that_returns_early_and_one_at_the_return",
     "flag_builds::a_library_is_switched_apart_from_its_program",
     "flag_builds::an_off_flag_adds_one_instruction_to_a_loop",

@@ -23,6 +23,7 @@ from markpatch.patching.wrappers.conventions import what_is_dropped
 from markpatch.patching.wrappers.prototypes import declared_prototype, prototype_at
 
 _DEEPEST = 64  # qualifiers, typedefs and arrays around a type
+_AROUND_A_TYPE = Tag.TYPEDEF, Tag.CONST_TYPE, Tag.VOLATILE_TYPE, Tag.ATOMIC_TYPE, Tag.ARRAY_TYPE
 
 
 def why_changed(analysis: ProgramAnalysis, fix: ElfFile, symbol: Symbol, is_by_clang: bool) -> Iterator[str]:
@@ -42,7 +43,7 @@ def _about_variable(analysis: ProgramAnalysis, fix: ElfFile, symbol: Symbol, is_
     given = next(_entries(fix, Tag.VARIABLE, symbol.name), None)
     own = next((each for each in _entries(elf, Tag.VARIABLE, symbol.name) if each.has(At.LOCATION)), None)
     if analysis.is_read_only(symbol.value):
-        if any(each and _is_constant(each) for each in (given, own)):
+        if any(each and Tag.CONST_TYPE in _qualifiers(each) for each in (given, own)):
             return None
         return (
             f"{elf.path} never writes this static, so it is read-only, and its value may be built into the code; "
@@ -77,11 +78,20 @@ def _entries(elf: ElfFile, tag: int, name: str) -> Iterator[Entry]:
         yield from NameSearch(debug_info_of(elf)).outside_functions(tag, name)
 
 
-def _is_constant(variable: Entry) -> bool:
-    """Return whether a variable is declared const, or its elements are."""
-    declared = variable.reference(At.TYPE)
+def is_volatile(elf: ElfFile, name: str) -> bool:
+    """Return whether a file's debug information has a variable of a name, and each such is volatile or atomic."""
+    with contextlib.suppress(DebugInfoError):
+        variables = list(_entries(elf, Tag.VARIABLE, name))
+        return bool(variables) and all(_qualifiers(each) & {Tag.VOLATILE_TYPE, Tag.ATOMIC_TYPE} for each in variables)
+    return False
+
+
+def _qualifiers(variable: Entry) -> set[int]:
+    """Return the tags of the qualifiers that a variable or its elements have, with those of typedefs and arrays."""
+    declared, found = variable.reference(At.TYPE), set()
     for _ in range(_DEEPEST):
-        if declared is None or declared.tag not in (Tag.TYPEDEF, Tag.VOLATILE_TYPE, Tag.ARRAY_TYPE):
+        if declared is None or declared.tag not in _AROUND_A_TYPE:
             break
+        found.add(declared.tag)
         declared = declared.reference(At.TYPE)
-    return declared is not None and declared.tag == Tag.CONST_TYPE
+    return found

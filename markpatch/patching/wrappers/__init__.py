@@ -8,5 +8,7 @@ pairs.py         knows a function and its wrapper: their code, and their prototy
 routes.py        decides which calls need a thunk, since their callers rely on what F leaves alone
 conventions.py   recognises a function whose compiler has changed how it is called
 assumptions.py   finds the callers that were compiled to count on what F does, such as on its result
+stale_memory.py  finds those that count on F leaving some memory alone
+memory_uses.py   finds the target's memory that a wrapper uses
 prototypes.py    reads from debug information where the arguments and the result are
 """

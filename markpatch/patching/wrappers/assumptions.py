@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from markpatch.analysis.callers import DirectCall, UnknownCallersError
 from markpatch.analysis.clobbers import Clobbers, CodeEntry
 from markpatch.analysis.no_return import is_known_not_to_return
+from markpatch.analysis.opaque_calls import OpaqueCalls
 from markpatch.analysis.plain_imports import is_plain_import
 from markpatch.analysis.plt import entry_for
 from markpatch.analysis.program import Program
@@ -23,7 +24,7 @@ from markpatch.arch.scratch import Registers
 from markpatch.elf.exception_tables import read_call_sites
 from markpatch.elf.objects import ObjectFile
 from markpatch.names import function_name, printable
-from markpatch.patching.fixes.reading import REAL_PREFIX, FixFunction
+from markpatch.patching.fixes.reading import REAL_PREFIX, Fixes, FixFunction
 from markpatch.patching.wrappers.pairs import WrapperPair
 from markpatch.regexes import regex
 
@@ -35,14 +36,15 @@ _MOST_OUTER_CALLS = 100  # that are searched for a handler
 class CallerAssumptions:
     """Checks one wrapper. The cheap questions come first, since few wrappers need a search for callers."""
 
-    def __init__(self, pair: WrapperPair) -> None:
-        self._pair, self._elf = pair, pair.elf
+    def __init__(self, pair: WrapperPair, fixes: Fixes, defines: Mapping[str, str | int]) -> None:
+        self._pair, self._elf, self._fixes, self._defines = pair, pair.elf, fixes, defines
         self._result = ISAS[pair.original.isa].result_register
 
     def faults(self) -> list[str]:
         """Return each reason why the wrapper would not work as written. Each is a clause of a message."""
         found: list[str] = []
-        for check in (self._about_result, self._about_returning, self._about_exceptions, self._about_dropped_calls):
+        checks = self._about_result, self._about_returning, self._about_exceptions, self._about_dropped_calls
+        for check in (*checks, self._about_memory):
             with contextlib.suppress(UnknownCallersError):
                 found += check()
         return found
@@ -54,7 +56,7 @@ class CallerAssumptions:
                 if calls := self._informed_calls():
                     return [
                         "has no side effects, and its wrapper has; the compiler may have merged or dropped calls in "
-                        f"{_callers(calls)}, or kept variables in registers across them"
+                        f"{_callers(calls)}"
                     ]
         return []
 
@@ -135,6 +137,27 @@ class CallerAssumptions:
         if not isinstance(self._elf, ObjectFile) and self._is_pure and self._pair.is_unused:
             yield "nothing in the file calls it or refers to it; it has no side effects, so any calls were dropped"
 
+    def _about_memory(self) -> Iterator[str]:
+        """Find callers that hold a value, or have put off a store, in memory that only the wrapper uses."""
+        pair = self._pair
+        opaque = OpaqueCalls(pair.analysis, pair.clobbers)
+        if opaque.makes_any(pair.original) or self._is_replaceable or not self._is_optimized:
+            return
+        from markpatch.patching.wrappers.stale_memory import StaleMemory
+
+        for use, calls in StaleMemory(pair, opaque, self._informed_calls).find(self._fixes, self._defines).items():
+            if use.is_store:
+                verb, harm = "write", f"the compiler may have kept the old value across a call in {_callers(calls)}"
+            else:
+                verb, harm = "read", f"the compiler may have put off or dropped a store in {_callers(calls)}"
+            yield f"it does not {verb} {use.subject}, and its wrapper does; {harm}"
+
+    @property
+    def _is_replaceable(self) -> bool:
+        """Whether the original is a weak function of C, of which a compiler assumes nothing."""
+        symbols = self._elf.symbols.functions_starting_at(self._pair.original.address)
+        return bool(symbols) and all(symbol.is_weak and not symbol.name.startswith("_Z") for symbol in symbols)
+
     @functools.cached_property
     def _is_pure(self) -> bool:
         """Whether the original is optimized, and has no side effects. Without debug information, it is not asked."""
@@ -148,25 +171,40 @@ class CallerAssumptions:
     def _ends(self) -> list[KnownValues] | None:
         return states_at_returns(self._pair.analysis, self._pair.clobbers, self._pair.original)
 
-    def _calls(self) -> list[DirectCall]:
-        """Return the direct calls from other functions, with those that a library makes through its own PLT."""
-        pair, elf = self._pair, self._elf
-        entries = [pair.original]
-        is_exported = not isinstance(elf, ObjectFile) and elf.dynamic_symbols.named(pair.function.name or "")
-        if is_exported and pair.may_be_by_clang and (stub := entry_for(pair.analysis, pair.function.name or "")):
+    def _calls(self, callee: CodeEntry | None = None) -> list[DirectCall]:
+        """Return the direct calls of a function, or of the original, from others. A library's own PLT counts."""
+        pair, elf, callee = self._pair, self._elf, callee or self._pair.original
+        function = pair.function if callee == pair.original else pair.clobbers.function_of(callee) or pair.function
+        entries = [callee]
+        is_exported = not isinstance(elf, ObjectFile) and elf.dynamic_symbols.named(function.name or "")
+        if is_exported and pair.may_be_by_clang and (stub := entry_for(pair.analysis, function.name or "")):
             entries.append(CodeEntry(elf.architecture.instruction_sets[0].name, stub))  # gcc expects interposers.
         branches = (branch for entry in entries for branch in pair.reliance.callers.branches_to(entry))
-        return [DirectCall(*branch, pair.original) for branch in branches if branch[0].address not in pair.function]
+        return [DirectCall(*branch, callee) for branch in branches if branch[0].address not in function]
 
-    def _informed_calls(self) -> list[DirectCall]:
-        """Return the calls that may have been optimized with the original's code in sight."""
+    def _informed_calls(self, callee: CodeEntry | None = None) -> list[DirectCall]:
+        """Return the calls of a function, or of the original, that were optimized with the original's code in sight.
+
+        That may be any call, without debug information or after link-time optimization.
+        """
+        described, calls = self._pair.original_prototype, self._calls(callee) if self._is_optimized else []
+        if described is None or self._is_optimized_at_link_time:
+            return calls
+        return [call for call in calls if any(call.instruction.address in span for span in described.unit_ranges)]
+
+    @property
+    def _is_optimized(self) -> bool:
         described = self._pair.original_prototype
-        if described is None:
-            return [] if self._seems_unoptimized() else self._calls()
-        if described.is_unoptimized:
-            return []
-        unit = described.unit_ranges
-        return [call for call in self._calls() if any(call.instruction.address in span for span in unit)]
+        return not (described.is_unoptimized if described else self._seems_unoptimized())
+
+    @property
+    def _is_optimized_at_link_time(self) -> bool:
+        """Whether callers in other source files may have seen the original."""
+        pair, described = self._pair, self._pair.original_prototype
+        if described is None or described.is_by_gcc:
+            return described is not None and described.is_from_lto
+        # clang records nothing of it, but makes local whatever is not exported.
+        return pair.is_local and not any(each.is_hidden for each in self._elf.symbols.named(pair.function.name or ""))
 
     @property
     def _knows_source_files(self) -> bool:

@@ -41,7 +41,7 @@ class WrapperPair:
     def __init__(self, wrapped: WrappedFunction, analysis: ProgramAnalysis, fix: ObjectFile, symbol: Symbol) -> None:
         """`analysis` is that of the target, and `symbol` the wrapper's in `fix`."""
         self.name, self.elf, self.function = wrapped
-        self.analysis, self._fix = analysis, fix
+        self.analysis, self.fix = analysis, fix
         self._fix_analysis = ProgramAnalysis(Program(fix))
         self.original = CodeEntry(self.function.isa, self.function.entry)
         self.wrapper = CodeEntry(fix.architecture.isa_of_pointer(symbol.value).name, fix.code_address(symbol.value))
@@ -111,7 +111,7 @@ class WrapperPair:
     @property
     def wrapper_may_throw(self) -> bool:
         """Whether the FIX throws an exception and catches none, and the wrapper may reach that."""
-        throws = self._fix.symbols.named("__cxa_throw") and not self._fix.symbols.named("__cxa_begin_catch")
+        throws = self.fix.symbols.named("__cxa_throw") and not self.fix.symbols.named("__cxa_begin_catch")
         return bool(throws) and not self._fix_clobbers_alone.tree(self.wrapper).is_whole
 
     @property
@@ -140,7 +140,7 @@ class WrapperPair:
     @functools.cached_property
     def wrapper_prototype(self) -> Prototype | None:
         """The wrapper's prototype, if the FIX has debug information."""
-        return _prototype(self._fix, self.wrapper)
+        return _prototype(self.fix, self.wrapper)
 
     @functools.cached_property
     def original_prototype(self) -> Prototype | None:

@@ -29,6 +29,7 @@ class Prototype(NamedTuple):
     has_floats: bool  # as arguments or as the result
     located_in: Registers  # the registers in which the debug information has parameters at the function's entry
     is_by_gcc: bool
+    is_from_lto: bool  # whether gcc has generated its code at link time
     is_unoptimized: bool
     never_returns: bool  # as its declaration says
     unit_ranges: list[range]  # the code of its source file
@@ -75,6 +76,7 @@ def _prototype_of(function: Entry, isa: IsaName, address: int) -> Prototype:
         any(each.category is Category.FLOAT for each in (result, *types)),
         _entry_registers(function, isa, address),
         is_by_gcc(function),
+        (function.unit.text(At.PRODUCER) or "").startswith("GNU GIMPLE"),
         is_unoptimized(function),
         function.flag(At.NORETURN),
         function.unit.ranges(),

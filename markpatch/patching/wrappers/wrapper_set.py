@@ -78,7 +78,7 @@ class Wrappers:
 
         `check` gets each before its wrapper is planned, and may refuse it too.
         """
-        self._code_map, self._elf, self._fixes = code_map, code_map.elf, fixes
+        self._code_map, self._elf, self._fixes, self._defines = code_map, code_map.elf, fixes, defines
         switches = (site.switch for marker in markers for site in marker.sites)
         self._switches = {switch.address: switch for switch in switches if isinstance(switch, Branch)}
         self._diverted: list[_Diverted] = []
@@ -142,7 +142,7 @@ class Wrappers:
             raise refusal(elf, name, str(why)) from None
         pair = WrapperPair(wrapped, self._code_map.analysis, *wrapper)
         route = plan_route(pair)
-        assumptions = CallerAssumptions(pair)
+        assumptions = CallerAssumptions(pair, self._fixes, self._defines)
         self.broken_assumptions[name] = assumptions.faults()
         self.notices += (f"{elf.path}: '{name}' {doubt}" for doubt in assumptions.doubts())
         if route.by_return_address and isinstance(elf, ObjectFile):
