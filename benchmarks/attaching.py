@@ -6,7 +6,6 @@ import pwd
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,8 +14,8 @@ from typing import Any
 
 from benchmarks.inputs import POSTGRES
 from benchmarks.report import Row, Target, grows
-from benchmarks.stopping import GDB, milliseconds_stopped
-from benchmarks.tools import MARKPATCH, PROGRAMS, ROOT, CannotRun, Word, attempt, build, need, run, started
+from benchmarks.stopping import GDB, milliseconds_held, milliseconds_stopped
+from benchmarks.tools import MARKPATCH, PROGRAMS, CannotRun, Word, attempt, build, need, run, started
 
 TITLE = "Attaching"
 METHOD = """Debian's PostgreSQL is started afresh for each of five tries, and pgbench keeps four connections busy with
@@ -78,7 +77,8 @@ def _bpftrace() -> float:
 
 
 def rows() -> Iterator[Row]:
-    trace = *MARKPATCH, "trace", "-e", "postgresql:query__*", "--children", "--pid"
+    words = "trace", "-e", "postgresql:query__*", "--children", "--pid"
+    trace = *MARKPATCH, *words
     ours, theirs, holds = [], [], []
     with _cluster() as busy_server:
         for _ in range(_TRIES):
@@ -86,7 +86,7 @@ def rows() -> Iterator[Row]:
                 ours.append(_seconds_to_first_event("env", f"XDG_CACHE_HOME={cache}", *trace, postmaster))
                 theirs.append(attempt(_bpftrace))
             with busy_server() as postmaster:
-                holds.append(float(run(sys.executable, "-m", "benchmarks.holding", postmaster, cwd=ROOT).stdout))
+                holds.append(milliseconds_held(*words, postmaster, "--count", 100))
     failure = next((figure for figure in theirs if isinstance(figure, CannotRun)), None)
     peer = failure or statistics.median(figure for figure in theirs if isinstance(figure, float))
     measure, briefly = "first event from a running PostgreSQL", Target("at most", 10, of_ratio=False)

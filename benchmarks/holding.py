@@ -1,10 +1,14 @@
-"""Traces a PostgreSQL server for a moment, and prints the longest that any thread was held, in milliseconds."""
+"""Runs the markpatch command that the arguments give, and then prints the longest that it has held any thread.
+
+The time is in milliseconds, on a line of its own.
+"""
 
 import mmap
+import os
+import runpy
 import sys
 import time
 
-import markpatch
 from markpatch.targets.process.ptrace.tracee import Tracee
 
 since: dict[Tracee, float] = {}
@@ -24,6 +28,8 @@ def timed_release(tracee: Tracee) -> None:
 
 
 Tracee.interrupt, Tracee.release = timed_interrupt, timed_release
-with markpatch.trace("postgresql:query__*", pid=int(sys.argv[1]), children=True, count=100) as trace:
-    list(trace)
-print(1000 * longest[0])
+if command := os.fork():  # The command may end its process without returning.
+    status = os.waitstatus_to_exitcode(os.waitpid(command, 0)[1])
+    print(1000 * longest[0])
+    sys.exit(status)
+runpy.run_module("markpatch", run_name="__main__")

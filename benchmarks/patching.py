@@ -1,6 +1,7 @@
 """Times the making of a fix in C, a call through its wrapper, and the pause as it goes live."""
 
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -9,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.inputs import POSTGRES
 from benchmarks.report import Row, faster, grows
-from benchmarks.stopping import milliseconds_stopped
-from benchmarks.tools import MARKPATCH, PROGRAMS, WORK, CannotRun, Word, attempt, build, need, run
+from benchmarks.stopping import milliseconds_held, milliseconds_stopped
+from benchmarks.tools import MARKPATCH, PROGRAMS, WORK, CannotRun, Word, attempt, build, need, run, started
 
 _PATCHEREX = "patcherex2==0.2.14"
 _OLDER_DEPENDENCIES = "bitstring<4.4", "pycparser==3.0"  # Its angr does not start with later ones.
@@ -22,7 +23,8 @@ For the small program both tools compile the fix; the peer is `{_PATCHEREX}` wit
 its own. For PostgreSQL, markpatch is given an object, and the peer is `cp` of the file followed by `gcc -O2 -c -fPIC`
 of the fix. The wrapped function is three instructions of arithmetic, called in a loop. Its wrapper tests the argument,
 and then either adds to the original's result or jumps to the original. The pause is measured by the target, as for
-`stopping`: one thread reads the clock through the function that is wrapped, and 30 sleep."""
+`stopping`: one thread reads the clock through the function that is wrapped, and 30 sleep. The hold is by the tool's own
+clock, as for `attaching`: eight threads spend half their time in two nested functions, which are wrapped or traced."""
 
 _TURNS = 9
 _OUTPUT = WORK / "patching.out"
@@ -108,9 +110,26 @@ def _going_live() -> Row:
     return Row("longest pause under `patch --pid`, 31 threads", ours, "ms", "`trace --pid`", theirs, faster(1))
 
 
+def _going_live_under_busy_threads() -> Row:
+    program = build("busy", PROGRAMS / "busy.c", "-pthread")
+
+    def held(*words: Word) -> float:
+        with started(program, stdout=subprocess.PIPE) as target:
+            assert target.stdout
+            target.stdout.readline()
+            return milliseconds_held(*words, "--pid", target.pid)
+
+    ours, theirs = _by_turns(
+        lambda: held("patch", "--with", PROGRAMS / "busy_fix.c"),
+        lambda: held("trace", "-f", "outer", "-f", "inner", "--count", 1),
+    )
+    return Row("longest hold for two wrappers, 8 busy threads", ours, "ms", "`trace --pid`", theirs, faster(1))
+
+
 def rows() -> Iterator[Row]:
     yield _small_program()
     yield _postgres()
     yield _wrapped_call("a call through a wrapper that calls the original", 1)
     yield _wrapped_call("the same with a wrapper that jumps to it", 0)
     yield _going_live()
+    yield _going_live_under_busy_threads()

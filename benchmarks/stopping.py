@@ -4,13 +4,14 @@ import os
 import signal
 import statistics
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.inputs import many_markers
 from benchmarks.loops import runtime
 from benchmarks.report import Row, faster
-from benchmarks.tools import MARKPATCH, WORK, CannotRun, Word, attempt, run, started
+from benchmarks.tools import MARKPATCH, ROOT, WORK, CannotRun, Word, attempt, run, started
 
 TITLE = "Stopping a process"
 METHOD = """The target reads the clock in a loop, and reports the longest gap between two readings while the tool ran.
@@ -37,6 +38,11 @@ def milliseconds_stopped(program: Path, *command: Word, preload: str = "") -> fl
             target.send_signal(signal.SIGUSR1)
             gaps.append(_longest_gap(target))
     return statistics.median(gaps)
+
+
+def milliseconds_held(*words: Word) -> float:
+    """Run a markpatch command, and return the longest that it has held a thread, by its own clock."""
+    return float(run(sys.executable, "-m", "benchmarks.holding", *words, cwd=ROOT).stdout.split()[-1])
 
 
 def rows() -> Iterator[Row]:

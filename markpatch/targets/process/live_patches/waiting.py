@@ -5,6 +5,7 @@ would kill the process if markpatch died just then. It only looks, lets a thread
 """
 
 import functools
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 
@@ -31,7 +32,9 @@ from markpatch.targets.process.ptrace.tracee import (
 ObserverMaker = Callable[[], StopObserver]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01  # seconds for which the process runs between two looks
-_FIRST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds for which threads are held while others run out of the code
+_HOLD = 0.004  # seconds for which threads are held while others run out of the code
+_SHORT_TRIES = 1.0  # seconds after which holds grow, since the patch would otherwise be refused
+_GROWTH, _LONGEST_HOLD = 1.05, 0.05  # for each further try; seconds
 _OVERTIME = 10.0  # seconds past a deadline for threads that only lack a processor, as on a busy machine
 _FAIR_CHANCE = 0.1  # seconds of processor time in which a running thread should have been seen outside
 _LONGEST_SYSTEM_CALL = 4  # bytes; after a stop, the kernel puts a blocked thread back before its instruction
@@ -190,9 +193,10 @@ class ThreadWatch:
         """Run an action while every thread is stopped outside the code, and return its result.
 
         The process runs between tries. Busy threads are seldom all outside at once, so during a try those that are
-        inside run on for a moment. That moment grows only if tries keep failing. Raises ThreadsInsideError.
+        inside run on for a moment. If that is not enough, all are let go. The moment grows only if tries keep failing
+        although no thread sleeps inside. Raises ThreadsInsideError.
         """
-        hold = _FIRST_HOLD
+        hold, grows_from = _HOLD, time.monotonic() + _SHORT_TRIES
         while True:
             observer = self._new_observer()
             attempt = functools.partial(self._attempt, action, observer, hold)
@@ -206,20 +210,28 @@ class ThreadWatch:
             if time.monotonic() > deadline + _OVERTIME:
                 raise BusyError(f"process {self._process.pid}: it keeps starting threads")
             time.sleep(2 * hold)
-            hold = min(2 * hold, _LONGEST_HOLD)
+            if time.monotonic() > grows_from and not is_asleep:
+                hold = min(_GROWTH * hold, _LONGEST_HOLD)
 
     def _attempt(
         self, action: Callable[[Sequence[Tracee]], bool], observer: StopObserver, hold: float, tracees: list[Tracee]
     ) -> bool | list[StackCopy]:
-        """With all threads stopped: return the action's result, or else the stacks of the threads that are inside."""
-        pid, give_up_at = self._process.pid, time.monotonic() + hold
+        """With all threads stopped: return the action's result, or else the stacks of the threads that are inside.
+
+        Those take turns to run. One processor is kept for us, or we would wait out their time slices while the rest are
+        held. Where the stop itself has taken longer than `hold`, as with many threads, they get as long again.
+        """
         inside = list(filter(self._is_inside, tracees))
+        pid, now = self._process.pid, time.monotonic()
+        give_up_at = now + max(hold, now - min((tracee.interrupted_at for tracee in tracees), default=now))
+        at_once = max(len(os.sched_getaffinity(0)) - 1, 1)
         has_run, are_busy = bool(inside), True
         while inside:
             if time.monotonic() > give_up_at or not are_busy:
                 return list(map(self._copy, inside))
-            are_busy = _let_run(inside, observer)
-            inside = [tracee for tracee in inside if tracee.stop is not Stop.GONE and self._is_inside(tracee)]
+            running, inside = inside[:at_once], inside[at_once:]
+            are_busy = _let_run(running, observer)
+            inside += (tracee for tracee in running if tracee.stop is not Stop.GONE and self._is_inside(tracee))
         if has_run and not {tracee.thread for tracee in tracees}.issuperset(_living_threads(pid)):
             return []
         return action([tracee for tracee in tracees if tracee.stop is not Stop.GONE])

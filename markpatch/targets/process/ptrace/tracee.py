@@ -134,6 +134,7 @@ class Tracee:
         self.pid, self.thread = pid, thread
         self.stop: Stop | None = None
         self.signal = 0  # the signal that it was about to take, or 0
+        self.interrupted_at = 0.0  # when it was last asked to stop, by time.monotonic()
 
     def _request(self, request: int, address: object = None, data: object = None) -> int:
         result: int = _libc.ptrace(request, self.thread, address, data)
@@ -155,6 +156,7 @@ class Tracee:
 
     def interrupt(self) -> None:
         """Have the thread stop before it runs another instruction of its own."""
+        self.interrupted_at = time.monotonic()
         self._request(_INTERRUPT)
 
     def resume(self, to_system_call: bool = False) -> None:
