@@ -68,3 +68,10 @@ def test_every_verb_that_needs_a_process(guest, pytestconfig):
 def test_the_runtime_is_stressed_on_two_processors(guest, pytestconfig):
     isas = ARM_ISAS if pytestconfig.option.all_combinations else ["aarch64", "arm"]
     run_scenes(KERNEL, guest, dict.fromkeys(isas, "stressing_the_runtime"), processors=2)
+
+
+@pytest.mark.on_request
+def test_a_wrapper_goes_in_and_out_a_thousand_times(tmp_path):
+    package = install_in_guest(tmp_path, KERNEL)
+    build_guest_programs(tmp_path, package, "aarch64", ["libplugin.so", "service", "adding.o"])
+    run_scenes(KERNEL, tmp_path, {"aarch64": "switching_a_wrapper:1000"})

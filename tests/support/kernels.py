@@ -221,7 +221,7 @@ def run_scenes(kernel, directory, scenes, processors=1):
     if processors == 1:
         guest = guest._replace(machine=f"{guest.machine} {_COUNTED_TIME}")
     helpers = generated_traces, generated_values, patched_calls
-    output = guest.boot(directory, script, GUEST_SOURCES / "scenes.py", *(it.__file__ for it in helpers)).output
+    output = guest.boot(directory, script, *GUEST_SOURCES.glob("*.py"), *(it.__file__ for it in helpers)).output
     print(*output, sep="\n")
     passed = [tuple(line.split()[1:3]) for line in output if line.startswith("passed ")]
     assert passed == [(isa, scene) for isa, names in scenes.items() for scene in names.split()]
