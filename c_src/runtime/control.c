@@ -2,7 +2,8 @@
  *
  * The thread never waits for a client. Its descriptors are in the program's table, so that a probe
  * library's constructor sees the program's files; the program may therefore close or reuse them,
- * and each is checked before use.
+ * and each is checked before use. If it does that to the listener, the channel moves to a table of
+ * its own (control_table.c).
  */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -75,10 +76,13 @@ static void unload(struct control_request *request, struct control_reply *reply)
         markpatch_library_unload(request->body, reply);
 }
 
-static control_command *const commands[] = {
-    [CONTROL_LOAD] = load,
-    [CONTROL_UNLOAD] = unload,
-    [CONTROL_TRACE] = markpatch_trace_command,
+static const struct {
+    control_command *run;
+    int runs_users_code; /* which must see the program's descriptors */
+} commands[] = {
+    [CONTROL_LOAD] = {load, 1},
+    [CONTROL_UNLOAD] = {unload, 1},
+    [CONTROL_TRACE] = {markpatch_trace_command, 0},
 };
 
 static long long now_ms(void)
@@ -283,10 +287,12 @@ static void answer(struct client *client)
     request.descriptor = passed_descriptor(&header);
     if ((fault = markpatch_control_parse(message, (size_t)size, &request)))
         markpatch_control_fail(&reply, "%s", fault);
-    else if (request.command >= sizeof commands / sizeof *commands || !commands[request.command])
+    else if (request.command >= sizeof commands / sizeof *commands || !commands[request.command].run)
         markpatch_control_fail(&reply, "its runtime has no command %u; restart it with a newer one", request.command);
+    else if (commands[request.command].runs_users_code)
+        markpatch_control_run_in_program(commands[request.command].run, &request, &reply);
     else
-        commands[request.command](&request, &reply);
+        commands[request.command].run(&request, &reply);
     if (request.descriptor >= 0)
         close(request.descriptor);
     if (is_ours(&client->socket))
@@ -304,8 +310,6 @@ static void serve_once(void)
     struct client *waiting[1 + MAX_CLIENTS];
     nfds_t count = 1;
 
-    if (!is_ours(&listener))
-        open_listener();
     waits[0] = (struct pollfd){listener.open ? listener.descriptor : -1, POLLIN, 0};
     for (struct client *client = clients; client < clients + MAX_CLIENTS; client++) {
         if (!client->socket.open)
@@ -334,11 +338,30 @@ static void serve_once(void)
         admit();
 }
 
+/* Serves from a table of its own, until the program has ended. Any connections stay behind in the program's table,
+ * since it is not safe to close them while the program is closing descriptors too. */
+static void serve_apart(void)
+{
+    memset(clients, 0, sizeof clients);
+    listener.open = 0;
+    while (!markpatch_program_has_ended()) {
+        markpatch_trace_check();
+        if (!listener.open)
+            open_listener();
+        serve_once();
+    }
+}
+
 static void *serve(void *unused)
 {
     pthread_setname_np(pthread_self(), "markpatch");
     while (!markpatch_program_has_ended()) {
         markpatch_trace_check();
+        if (!is_ours(&listener)) {
+            if (listener.open && markpatch_control_serve_apart(serve_apart))
+                break;
+            open_listener();
+        }
         serve_once();
     }
     return unused; /* libc ends the process, as it would have with the program's last thread */
@@ -411,6 +434,7 @@ void markpatch_control_forked(void)
     int saved = errno;
 
     markpatch_trace_forked();
+    markpatch_control_table_forked();
     if (!enabled)
         return;
     release(&listener);

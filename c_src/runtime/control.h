@@ -26,7 +26,7 @@ struct control_request {
     unsigned command;
     size_t size;
     char body[CONTROL_MAX_BODY + 1]; /* a zero follows its `size` bytes */
-    /* The descriptor that the client passed, or -1. It is closed after the command, unless that sets this to -1. */
+    /* The descriptor that the client passed, or -1. It is closed after the command. */
     int descriptor;
 };
 
@@ -66,6 +66,18 @@ void markpatch_control_forked(void);
 
 /* control_fork.c. Has `restart` called in each forked child, after the program's own fork handlers. */
 void markpatch_control_follow_forks(void (*restart)(void));
+
+/* control_table.c. Runs `serve` on a second thread, which has a descriptor table of its own, while the calling thread
+ * runs the commands that it is handed. Returns 1 once `serve` has returned. Returns 0 if there can be no such thread,
+ * and in a child that a command has forked. */
+int markpatch_control_serve_apart(void (*serve)(void));
+/* Runs a command on the channel's thread that has the program's descriptors, and waits for it. */
+void markpatch_control_run_in_program(control_command *command, struct control_request *request,
+                                      struct control_reply *reply);
+/* Returns whether the channel has that second thread. */
+int markpatch_control_is_apart(void);
+/* In a forked child, forgets the second thread. */
+void markpatch_control_table_forked(void);
 
 /* control_exit.c. Returns whether the program's own threads have all ended. If they left a status, this ends the
  * process with it. */

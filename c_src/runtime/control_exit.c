@@ -14,14 +14,15 @@
 
 enum { EXIT_CODE_FIELD = 52 }; /* of /proc/PID/stat, in which the name is the second */
 
-/* Returns whether all threads but this one have ended. The first thread then lingers without an executable, and the
- * task directory has two links more than it has threads. */
+/* Returns whether all threads but the channel's have ended. The first thread then lingers without an executable,
+ * and the task directory has two links more than it has threads. */
 static int is_last_thread(void)
 {
     file_status tasks;
+    unsigned threads = markpatch_control_is_apart() ? 3 : 2;
     char byte;
 
-    return status_of_path("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 2 + 2 &&
+    return status_of_path("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 2 + threads &&
            readlink("/proc/self/exe", &byte, 1) < 0 && errno == ENOENT;
 }
 

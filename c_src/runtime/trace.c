@@ -5,6 +5,7 @@
  * A process that gives up its user without an exec leaves the trace (user_changes.c).
  *
  * Our open file has a lock, from which the tool can tell that some process still has it open or mapped.
+ * The mapping keeps that lock, so a session needs no descriptor, which the program could close or reuse.
  */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -31,8 +32,6 @@ enum { RECORDERS_BYTE = 1 };
 /* One trace that this process has joined. */
 struct session {
     struct trace_session *recorder;
-    int descriptor;
-    uint64_t inode, device;
     uid_t user;  /* the effective one, as the process joined */
     pid_t ender; /* the process in which a thread has begun to end the session, if any */
     char patterns[sizeof ((struct trace_shared *)0)->patterns + 2];
@@ -89,14 +88,15 @@ extern trace_clock_function read_clock __asm__("clock_gettime");
 
 /* Returns whether the trace buffers are sealed and as long as their header says. A shorter file, or one that could
  * shrink, would end the program with SIGBUS. */
-static bool is_whole(int descriptor, struct stat *status)
+static bool is_whole(int descriptor)
 {
     struct { char magic[4]; uint32_t version, ring_count, ring_size; } header;
     int seals = fcntl(descriptor, F_GET_SEALS);
+    struct stat status;
 
-    return seals >= 0 && seals & F_SEAL_SHRINK && fstat(descriptor, status) == 0 &&
+    return seals >= 0 && seals & F_SEAL_SHRINK && fstat(descriptor, &status) == 0 &&
            pread(descriptor, &header, sizeof header, 0) == sizeof header &&
-           (uint64_t)status->st_size >= TRACE_RINGS_AT + header.ring_count * ((uint64_t)header.ring_size + TRACE_SPILL);
+           (uint64_t)status.st_size >= TRACE_RINGS_AT + header.ring_count * ((uint64_t)header.ring_size + TRACE_SPILL);
 }
 
 /* Maps the trace buffers, and fills in the session. */
@@ -104,14 +104,10 @@ static enum trace_fault prepare(struct session *session, int descriptor)
 {
     struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = RECORDERS_BYTE, .l_len = 1};
     struct trace_host host = {read_clock, getauxval(AT_HWCAP2), 0, 0, getauxval(AT_RANDOM), {0, 0}};
-    struct stat status;
     enum trace_fault fault = TRACE_NOT_BUFFERS;
 
-    if (!is_whole(descriptor, &status) || (fault = markpatch_trace_open(descriptor, -1, &host, &session->recorder)))
+    if (!is_whole(descriptor) || (fault = markpatch_trace_open(descriptor, -1, &host, &session->recorder)))
         return fault;
-    session->descriptor = descriptor;
-    session->inode = status.st_ino;
-    session->device = status.st_dev;
     session->user = geteuid();
     __atomic_store_n(&own_pid, getpid(), __ATOMIC_RELAXED);
     session->recorder->errno_function = &errno_function;
@@ -127,8 +123,7 @@ static void discard(struct session *session)
     markpatch_release(session);
 }
 
-/* Joins the trace whose buffers a descriptor leads to. On success the session owns the descriptor. Otherwise this fails
- * the reply. */
+/* Joins the trace whose buffers a descriptor leads to, or else fails the reply. */
 static bool begin(int descriptor, struct control_reply *reply)
 {
     struct session *session = markpatch_allocate(sizeof *session);
@@ -158,15 +153,6 @@ static bool begin(int descriptor, struct control_reply *reply)
     return false;
 }
 
-/* Returns whether the session's descriptor is still open. The program may have closed it, or reused its number. */
-static bool has_descriptor(const struct session *session)
-{
-    struct stat status;
-
-    return fstat(session->descriptor, &status) == 0 && status.st_ino == session->inode &&
-           status.st_dev == session->device;
-}
-
 static int records_for(mark_probe *probe, void *data, void *recorder)
 {
     return probe == record && data == recorder;
@@ -182,8 +168,6 @@ static void end(unsigned slot)
     unused = markpatch_detach_matching(records_for, session->recorder) >= 0;
     markpatch_lock();
     sessions[slot] = NULL;
-    if (has_descriptor(session))
-        close(session->descriptor);
     if (unused) /* otherwise a hit may still be under way */
         discard(session);
     markpatch_unlock();
@@ -253,10 +237,8 @@ static void disconnected(void *unused)
 void markpatch_trace_command(struct control_request *request, struct control_reply *reply)
 {
     markpatch_trace_check();
-    if (begin(request->descriptor, reply)) {
-        request->descriptor = -1;
+    if (begin(request->descriptor, reply))
         reply->disconnected = disconnected;
-    }
 }
 
 /* Returns whether a path, or without one a descriptor, leads to the trace buffers with this inode. */
@@ -268,20 +250,13 @@ static bool is_file(const char *path, int descriptor, unsigned long long inode)
            S_ISREG(status.st_mode) && status.st_nlink == 0;
 }
 
-/* Opens the buffers through the tool's own descriptor, for any program but the command itself. It gets the `wanted`
- * number if that is free. */
-static int reopen(int wanted, int tool, int tools_descriptor, unsigned long long inode)
+/* Opens the buffers through the tool's own descriptor, for any program but the command itself. */
+static int reopen(int tool, int tools_descriptor, unsigned long long inode)
 {
     char path[64];
-    int opened, moved;
 
     snprintf(path, sizeof path, "/proc/%d/fd/%d", tool, tools_descriptor);
-    if (!is_file(path, -1, inode) || (opened = open(path, O_RDWR | O_CLOEXEC)) < 0)
-        return -1;
-    if ((moved = fcntl(opened, F_DUPFD_CLOEXEC, wanted)) < 0)
-        return opened;
-    close(opened);
-    return moved;
+    return is_file(path, -1, inode) ? open(path, O_RDWR | O_CLOEXEC) : -1;
 }
 
 static void note_marker(const char *name, const char *format, struct markpatch_marker *marker, void *has_markers)
@@ -316,13 +291,13 @@ void markpatch_trace_startup(void)
         struct control_reply reply = {0};
 
         errno = 0;
-        if (!is_file(NULL, descriptor, inode) && (descriptor = reopen(descriptor, tool, tools_descriptor, inode)) < 0) {
+        if (!is_file(NULL, descriptor, inode) && (descriptor = reopen(tool, tools_descriptor, inode)) < 0) {
             if (errno == EACCES)
                 report_denial();
             continue;
         }
-        fcntl(descriptor, F_SETFD, FD_CLOEXEC);
         if (!begin(descriptor, &reply))
             dprintf(STDERR_FILENO, "markpatch: cannot trace %s: %s\n", program_invocation_name, reply.text);
+        close(descriptor);
     }
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import socket
@@ -16,7 +17,7 @@ from support.tools import FIXTURES, ROOT, build, build_text, capture, check, cli
 from support.tracing import eventually
 
 import markpatch
-from markpatch.targets.process.procfs.maps import blocked_call, threads_of
+from markpatch.targets.process.procfs.maps import blocked_call, status_of, threads_of
 from markpatch.targets.process.runtime import channel
 
 LIVE = FIXTURES / "live"
@@ -33,6 +34,7 @@ def built():
         markpatch.build_runtime(directory)
         for program in ("server", "unruly"):
             build(directory / program, LIVE / f"{program}.c", "-pthread")
+        build(directory / "closer", LIVE / "closer.c", "-pthread", "-rdynamic")
         for library in ("count", "log"):
             build(directory / f"{library}.so", LIVE / f"{library}.c", *SHARED)
         yield directory
@@ -220,11 +222,34 @@ def test_descriptors_and_signals_are_the_programs(built, start):
     process = start("unruly", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024)))
     assert ask(process, "open") == 3
     assert ask(process, "signal") == signal.SIGUSR1
-    # The channel's thread may still be starting, and would close a descriptor that is taken while it has that open.
+    # Under a seccomp filter, the channel's thread would open its next socket in the program's table.
     eventually(lambda: all(blocked_call(process.pid, thread) for thread in threads_of(process.pid)))
     ask(process, "trample")
     markpatch.load(process.pid, built / "count.so")
     assert ask(process, "count") == 910 - 3
+
+
+@pytest.fixture
+def closer(start):
+    """A program that has closed the channel's listener, and has opened a file just as the runtime made another."""
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    if release < (5, 9) or status_of(os.getpid()).get("Seccomp", "0") != "0":
+        pytest.skip("here the channel cannot have a descriptor table of its own")
+    process = start("closer")
+    ask(process, "close")
+    return process
+
+
+def test_a_program_that_closes_the_listener_loses_no_file_of_its_own(built, closer):
+    source = '#include <stdio.h>\n__attribute__((constructor)) static void greet(void) { fputs("hello", stderr); }'
+    markpatch.load(closer.pid, build_text(built, source, *SHARED, name="greeting.so"))
+    assert ask(closer, "read") == 0
+    markpatch.unload(ask(closer, "fork"), built / "greeting.so")
+    assert finish(closer) == ["hello"]
+
+
+def test_a_channel_with_its_own_descriptors_does_not_keep_a_process_alive(closer):
+    assert (closer.communicate("leave\n", timeout=60), closer.returncode) == (("left\n", ""), 0)
 
 
 def test_a_forked_child_has_its_own_channel(built, start):

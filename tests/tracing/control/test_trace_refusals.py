@@ -37,8 +37,9 @@ def test_without_ptrace_a_command_is_recorded_by_the_runtime(without_ptrace, tmp
     assert "use `markpatch enable` on its file" in result.stderr
 
 
-def test_without_ptrace_a_process_with_the_channel_is_recorded_and_restores_itself(without_ptrace, tmp_path):
-    path = program(tmp_path, SERVER % "")
+@pytest.mark.parametrize("start", ["", "for (int n = 3; n < 1024; n++) close(n)"], ids=["plain", "closing"])
+def test_without_ptrace_a_process_with_the_channel_is_recorded_and_restores_itself(start, without_ptrace, tmp_path):
+    path = program(tmp_path, SERVER % start)
 
     def state():
         return next(it.state for it in markpatch.list_process(target.pid)[0].markers if it.name == "own")

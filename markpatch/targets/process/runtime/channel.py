@@ -136,15 +136,25 @@ def _connect_to(name: bytes, pid: int, timeout: float) -> socket.socket | None:
     return None
 
 
+def _tables(pid: int) -> Iterator[Path]:
+    """Yield a thread's /proc directory for the program's descriptors, and then those of the runtime's own threads."""
+    yield task_directory(pid)
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if (task / "comm").read_bytes() == b"markpatch\n":
+                yield task
+
+
 def _holds(pid: int, name: bytes) -> bool:
     """Return whether the process has a descriptor for a socket. If we may not see its descriptors, assume so."""
     inodes = re.findall(rb" (\d+) @%s$" % re.escape(name[1:]), _sockets(pid), re.MULTILINE)
     sockets = {f"socket:[{int(inode)}]" for inode in inodes}
     try:
-        for entry in list(os.scandir(task_directory(pid) / "fd")):
-            with contextlib.suppress(FileNotFoundError):
-                if os.readlink(entry) in sockets:
-                    return True
+        for task in _tables(pid):
+            for entry in list(os.scandir(task / "fd")):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(entry) in sockets:
+                        return True
     except PermissionError:
         return True
     return False
