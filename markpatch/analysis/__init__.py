@@ -9,6 +9,6 @@ the planner    branch_targets.py and exits.py, or outlines.py for an ordinary fu
 seccomp        seccomp_use.py, system_call_numbers.py and go_code.py, for where a program installs a filter
 assembly       liveness.py and signed_returns.py, for the state that must be kept around it
 wrappers       reliance.py, which asks callers.py, clobbers.py and register_flow.py; and stack_arguments.py
-               held_values.py, on top of memory_accesses.py; and opaque_calls.py
+               held_values.py, on top of memory_accesses.py; opaque_calls.py; register_arguments.py
 live patches   loops.py, and frame_layouts.py for code that has no unwind table
 """

@@ -62,6 +62,14 @@ class Callers:
                     entries += [] if self._clobbers.tree(jumper).is_opaque else [jumper]
         return calls
 
+    def known_calls_of(self, callee: CodeEntry) -> list[DirectCall]:
+        """Return the direct calls and tail calls of a function from others, or none if they cannot all be found."""
+        try:
+            branches = self.branches_to(callee)
+        except UnknownCallersError:
+            return []
+        return [DirectCall(call, by, callee) for call, by in branches if not by or by.entry != callee.address]
+
     def branches_to(self, callee: CodeEntry) -> list[tuple[Instruction, Function | None]]:
         """Return each direct call or jump to an address, with its function. Raises UnknownCallersError."""
         if callee.address not in self._branches:

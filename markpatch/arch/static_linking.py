@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 
 from markpatch import enums
 from markpatch.arch.linking import RelocationKind
-from markpatch.arch.neutral import Instruction
 from markpatch.classes import NamedTuple
 
 
@@ -101,10 +100,6 @@ class StaticLinking(abc.ABC):
         That is so if it may take its own address without a relocation, or jump in a way that a function's pad rejects.
         `relocated` has the offsets of its relocations.
         """
-        return False
-
-    def ignores_old_value(self, instruction: Instruction) -> bool:
-        """Return whether an instruction that seems to read the register which it sets is only there to set it."""
         return False
 
     def is_absolute_got_operand(self, type: int, before: bytes) -> bool:

@@ -17,6 +17,7 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.errors import BadFileError
 from markpatch.layouts.abi import MARKPATCH_NOTE_OWNER
 
+WRAP_PREFIX, REAL_PREFIX = "__wrap_", "__real_"  # of a wrapper's symbol, and of the name for its original
 RECORD_SECTION = ".note.markpatch.patch"
 NOTE_PATCH, NOTE_REVERTED = 3, 4  # the note's type while the patch is in, and once it has been taken out
 _FORMAT = 1
@@ -99,7 +100,7 @@ def patch_records(elf: ElfFile) -> list[PatchRecord]:
 def import_wrappers(elf: ObjectFile, records: Sequence[PatchRecord]) -> dict[str, int]:
     """Return the index of the wrapper's symbol for each import that some patches wrap. The newest of a name counts."""
     names = (name for record in records for name in record.wrapped_imports)
-    return {name: each.position for name in names for each in elf.symbols.named(f"__wrap_{name}") if each.is_local}
+    return {name: each.position for name in names for each in elf.symbols.named(WRAP_PREFIX + name) if each.is_local}
 
 
 def record_contents(elf: ElfFile, record: PatchRecord) -> bytes:

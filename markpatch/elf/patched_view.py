@@ -14,10 +14,10 @@ from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import TRAMPOLINE_PREFIX, ElfFile
 from markpatch.elf.headers import Segment
 from markpatch.elf.patch_layout import AddedFunction, MovedSite, PatchLayout, WrapperRoute, read_layout
-from markpatch.elf.patch_records import patch_records
+from markpatch.elf.patch_records import REAL_PREFIX, patch_records
 from markpatch.elf.symbols import GLOBAL, STT_FUNC, STT_NOTYPE, FunctionSymbol, SymbolTable, pack_symbol
 
-_OWN_PREFIXES = "markpatch_", "__real_"  # of the added functions that are not a fix's
+_OWN_PREFIXES = "markpatch_", REAL_PREFIX  # of the added functions that are not a fix's
 _ABSOLUTE_SECTION = 0xFFF1
 
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.elf.debug_files import attach_debug_file
 from markpatch.elf.file import ElfFile
+from markpatch.elf.patch_records import REAL_PREFIX, WRAP_PREFIX
 from markpatch.elf.symbols import STT_FUNC, STT_OBJECT
 from markpatch.errors import RefusedError
 from markpatch.model import Call, Marker
 from markpatch.patching.copies.named_functions import NamedFunctions
 from markpatch.patching.fixes.linker import FixLinker
 from markpatch.patching.fixes.placed import PlacedFixes
-from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX, Fixes, read_fixes
+from markpatch.patching.fixes.reading import Fixes, read_fixes
 from markpatch.patching.insertions import Insertion, Payload
 from markpatch.patching.instructions import CodeMap
 from markpatch.patching.steps import Step

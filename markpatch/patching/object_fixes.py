@@ -16,13 +16,14 @@ from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.file import ElfFile, map_file
 from markpatch.elf.objects import GOT_SYMBOL, ObjectFile, ObjectRelocation
+from markpatch.elf.patch_records import REAL_PREFIX, WRAP_PREFIX
 from markpatch.elf.symbols import STT_FUNC, STT_TLS, Symbol
 from markpatch.errors import RefusedError
 from markpatch.model import Call, Marker
 from markpatch.names import printable
 from markpatch.patching.code_buffer import CodeBuffer
 from markpatch.patching.copies.named_functions import NamedFunctions
-from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX, Fixes, read_fixes
+from markpatch.patching.fixes.reading import Fixes, read_fixes
 from markpatch.patching.fixes.sections import FRAMES, lacks_landing_pads, why_refused
 from markpatch.patching.insertions import Insertion, Payload
 from markpatch.patching.instructions import CodeMap

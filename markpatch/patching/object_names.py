@@ -65,15 +65,10 @@ class ObjectNames:
 
     def _check_convention(self, symbol: Symbol) -> None:
         """Raise RefusedError if a static function does not take its arguments where the ABI puts them."""
-        architecture = self._elf.architecture
-        if symbol.type == STT_FUNC and (attribute := architecture.static_linking.private_convention):
-            from markpatch.patching.fixes.conventions import takes_register_arguments
+        # In a kernel module, every function takes them in registers.
+        may_be_private = self._elf.architecture.static_linking.private_convention and not self._elf.is_kernel_module
+        if symbol.type == STT_FUNC and may_be_private:
+            from markpatch.patching.fixes.conventions import why_private
 
-            is_private = takes_register_arguments(
-                self._code_map.program, architecture.instruction_sets[0], symbol.value
-            )
-            if is_private and not self._elf.is_kernel_module:  # There, every function takes them so.
-                raise RefusedError(
-                    f"it is static, and the compiler has moved its arguments into registers; declare it {attribute}, "
-                    f"and say so with --define {symbol.name}={symbol.name}"
-                )
+            if why := why_private(self._code_map.analysis, symbol):
+                raise RefusedError(why)

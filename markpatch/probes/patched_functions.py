@@ -16,6 +16,7 @@ from markpatch.arch.code import STUBS
 from markpatch.arch.neutral import Instruction
 from markpatch.classes import replace
 from markpatch.elf.patch_layout import MovedSite, WrapperRoute
+from markpatch.elf.patch_records import REAL_PREFIX, WRAP_PREFIX
 from markpatch.elf.patched_view import PatchedView
 from markpatch.model import Marker
 from markpatch.probes.boundaries import Boundaries, BoundaryFinder, BoundaryPoint
@@ -43,7 +44,7 @@ class PatchedFunctionNames(FunctionNames):
         names, view = super().matching(text), self._view
         starts = {name: {function.start for function in self.named(name)} for name in names}
         matched = set[int]().union(*starts.values())
-        repeating = {f"__wrap_{route.name}" for route in view.routes if route.entry in matched}
+        repeating = {WRAP_PREFIX + route.name for route in view.routes if route.entry in matched}
         wrappers = {view.code_address(function.pointer) for function in view.functions if function.name in repeating}
         return [name for name in names if not wrappers.issuperset(starts[name])]
 
@@ -100,7 +101,7 @@ class _PatchedBoundaries(BoundaryFinder):
         for route in view.routes:
             if route.entry is not None and view.code_address(route.original) == function.entry:
                 added = view.added_function_at(function.entry)
-                if added is None or added.name == f"__real_{route.name}":
+                if added is None or added.name == REAL_PREFIX + route.name:
                     return self._patched.function_containing(route.entry)
         return None
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection
 
 from markpatch.arch.linking import BitField, Formula, RelocationKind
-from markpatch.arch.neutral import Instruction, split_operands
 from markpatch.arch.static_linking import Glue, OperandField, StaticLinking, ThreadModel, ThreadRelocation, ThreadWord
 from markpatch.arch.x86.linking import BRANCH, DISTANCE
 
@@ -94,16 +93,6 @@ class _I386StaticLinking(_X86StaticLinking):
     thread_descriptor = Glue(bytes.fromhex("8b4004 c3"))  # mov 4(%eax), %eax; ret
 
     private_convention = "__attribute__((regparm(3))) if gcc compiled it, or fastcall if clang did"
-
-    def ignores_old_value(self, instruction: Instruction) -> bool:
-        mnemonic, operands = instruction.mnemonic, split_operands(instruction.operands)
-        if mnemonic in ("xor", "sub", "sbb"):
-            return operands[0] == operands[1]
-        if mnemonic == "mov":  # It may set a part of a register, from a constant or from the stack.
-            return "[" not in operands[0] and (
-                operands[1][0].isdigit() or "[esp" in operands[1] or "[ebp" in operands[1]
-            )
-        return mnemonic.startswith(("set", "nop", "fnstsw")) or (mnemonic, operands[1:]) == ("or", ["0xffffffff"])
 
     def is_absolute_got_operand(self, type: int, before: bytes) -> bool:
         """An operand with no base register is that, as from -fno-pic with -fno-plt. A `push` of the offset is not."""

@@ -9,12 +9,12 @@ from markpatch.elf.archives import is_archive
 from markpatch.elf.crel import with_expanded_relocations
 from markpatch.elf.file import Contents, ElfFile, map_file
 from markpatch.elf.objects import ObjectFile
+from markpatch.elf.patch_records import REAL_PREFIX, WRAP_PREFIX
 from markpatch.elf.symbols import STT_FUNC, Symbol
 from markpatch.errors import BadFileError, MarkpatchError, RefusedError
 from markpatch.names import printable
 from markpatch.regexes import regex
 
-WRAP_PREFIX, REAL_PREFIX = "__wrap_", "__real_"
 _C_SUFFIXES = (".c", ".i", ".s", ".S")
 _CXX_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".cp", ".C", ".CPP", ".ii")
 _CODE_MAGIC = (b"\x7fELF", b"BC\xc0\xde")

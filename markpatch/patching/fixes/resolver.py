@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.objects import GOT_SYMBOL
+from markpatch.elf.patch_records import REAL_PREFIX, WRAP_PREFIX
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_TLS, Symbol
 from markpatch.errors import RefusedError
 from markpatch.names import printable
@@ -20,7 +21,7 @@ from markpatch.patching.fixes.definitions import (
     LinkPiece,
     OpenName,
 )
-from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX, Fixes
+from markpatch.patching.fixes.reading import Fixes
 from markpatch.patching.fixes.sections import MOST_BYTES, FixObject
 from markpatch.patching.fixes.space import ImportedSymbol, ImportFinder, LinkTarget
 from markpatch.patching.fixes.target_names import TargetNames

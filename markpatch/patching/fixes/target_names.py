@@ -91,17 +91,12 @@ class TargetNames:
 
     def _check_convention(self, function: Symbol) -> None:
         """Raise CannotLinkError if a static function does not take its arguments where the ABI puts them."""
-        architecture = self._elf.architecture
-        if not architecture.static_linking.private_convention:
+        if not self._elf.architecture.static_linking.private_convention:
             return
-        from markpatch.patching.fixes.conventions import takes_register_arguments
+        from markpatch.patching.fixes.conventions import why_private
 
-        if takes_register_arguments(self._code_map.program, architecture.instruction_sets[0], function.value):
-            raise CannotLinkError(
-                "it is static, and the compiler has moved its arguments into registers; declare it "
-                f"{architecture.static_linking.private_convention}, and say so with "
-                f"--define {function.name.partition('.')[0]}={function.name}"
-            )
+        if why := why_private(self._code_map.analysis, function):
+            raise CannotLinkError(why)
 
     def _by_name(self, place: str) -> Definition | None:
         """Return what a PLACE stands for if it is just one symbol's name, with or without its source file's."""

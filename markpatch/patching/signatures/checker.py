@@ -13,10 +13,11 @@ from markpatch.dwarf.name_search import NameSearch
 from markpatch.dwarf.signatures import Signatures
 from markpatch.dwarf.types import Category, Type
 from markpatch.elf.file import ElfFile
+from markpatch.elf.patch_records import REAL_PREFIX, WRAP_PREFIX
 from markpatch.elf.symbols import STT_FUNC, STT_OBJECT, STT_TLS, Symbol
 from markpatch.errors import RefusedError
 from markpatch.names import base_symbol, has_other_parameters, printable
-from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX, Fixes
+from markpatch.patching.fixes.reading import Fixes
 from markpatch.patching.places import definitions, find_place
 from markpatch.patching.signatures.agreement import Signature, are_stored_alike, difference, signature_of
 from markpatch.regexes import regex

@@ -23,8 +23,9 @@ from markpatch.arch.neutral import Transfer
 from markpatch.arch.scratch import Registers
 from markpatch.elf.exception_tables import read_call_sites
 from markpatch.elf.objects import ObjectFile
+from markpatch.elf.patch_records import REAL_PREFIX
 from markpatch.names import function_name, printable
-from markpatch.patching.fixes.reading import REAL_PREFIX, Fixes, FixFunction
+from markpatch.patching.fixes.reading import Fixes, FixFunction
 from markpatch.patching.wrappers.pairs import WrapperPair
 from markpatch.regexes import regex
 

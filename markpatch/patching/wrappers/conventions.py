@@ -6,12 +6,10 @@ convention has all arguments on the stack, both pass the first ones in registers
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from markpatch.analysis.callers import DirectCall, UnknownCallersError
 from markpatch.analysis.clobbers import CodeEntry
+from markpatch.analysis.register_arguments import RegisterArguments
 from markpatch.analysis.register_flow import Provenance
 from markpatch.analysis.reliance import Reliance
 from markpatch.arch import ISAS
@@ -35,18 +33,6 @@ class Adaptation(NamedTuple):
     to_original: Thunk
 
 
-def _direct_calls(reliance: Reliance, callee: CodeEntry) -> list[DirectCall]:
-    """Return the direct calls and tail calls of a function from others, as far as they can be found."""
-    with contextlib.suppress(UnknownCallersError):
-        branches = reliance.callers.branches_to(callee)
-        return [DirectCall(call, by, callee) for call, by in branches if not by or by.entry != callee.address]
-    return []
-
-
-def _origins(reliance: Reliance, calls: Sequence[DirectCall], register: str) -> list[set[Provenance]]:
-    return [reliance.flow.origins(call.caller, call.instruction, register) for call in calls]
-
-
 def check_nothing_dropped(pair: WrapperPair) -> None:
     """Raise RefusedError if clang seems to have dropped one of the original's arguments, or its result."""
     if not pair.may_be_by_clang or not pair.prototype:
@@ -62,7 +48,7 @@ def what_is_dropped(
     reliance: Reliance, function: CodeEntry, prototype: Prototype, checked: Registers | None
 ) -> str | None:
     """Say what clang seems to have dropped of a function: any argument or its result, or else one of `checked`."""
-    if not (calls := _direct_calls(reliance, function)):
+    if not (calls := reliance.callers.known_calls_of(function)):
         return None
     flow, registers, results = reliance.flow, prototype.argument_registers, prototype.result_registers
     uses = flow.uses_from(*function, registers)
@@ -70,7 +56,7 @@ def what_is_dropped(
     for name in sorted(unused if checked is None else unused & checked):
         # One that it may hand on to another function needs only to have a value.
         is_set = bool if name in uses.passed else lambda origins: Provenance.UNREAD_WRITE in origins
-        if not all(map(is_set, _origins(reliance, calls, name))):
+        if not all(is_set(flow.origins(call.caller, call.instruction, name)) for call in calls):
             return f"clang has dropped an argument that it does not need: not every caller sets {name}"
     if results and checked is None and not results & flow.left_for_caller(function)[0]:
         own_calls = [call for call in calls if call.instruction.falls_through]
@@ -83,15 +69,14 @@ def what_is_dropped(
 def adaptation_for(pair: WrapperPair) -> Adaptation | None:
     """Return the thunks for an original with a private convention, if it has one. Raises RefusedError."""
     conventions = WRAPPER_CODE[pair.original.isa].private_conventions
-    if not conventions or not pair.is_local or not (calls := _direct_calls(pair.reliance, pair.original)):
+    if not conventions or not pair.is_local or not (seen := RegisterArguments(pair.reliance, pair.original)).calls:
         return None
-    possible = Registers(name for convention in conventions for name in convention.registers)
     _check_no_vector_arguments(pair)
     kinds = pair.prototype.arguments if pair.prototype else None
     if kinds is not None and all(kind.is_float for kind in kinds):  # None of them could be in those registers.
         return None
-    taken = _register_arguments(pair, calls, possible)
-    if not taken or _is_declared_so(pair, possible):
+    taken = _taken_registers(pair, seen)
+    if not taken or _is_declared_so(pair, seen.possible):
         return None
     fitting = [each for each in conventions if taken <= set(each.registers)]
     convention = next((each for each in fitting if (each.compiler == "clang") == pair.may_be_by_clang), None)
@@ -101,7 +86,7 @@ def adaptation_for(pair: WrapperPair) -> Adaptation | None:
         raise pair.refusal(f"{_PRIVATE}; compile the FIX with -g, so that they can be moved")
     adaptation = convention and _adaptation(pair, convention)
     moved = {name for name, _ in adaptation.to_original.loaded} if adaptation else set()
-    if not taken <= moved or not all(all(_origins(pair.reliance, calls, name)) for name in moved):
+    if not taken <= moved or not all(all(seen.origins(name)) for name in moved):
         raise pair.refusal(f"{_PRIVATE}, and it is not known where it has those of the wrapper's types")
     return adaptation
 
@@ -114,31 +99,27 @@ def _check_no_vector_arguments(pair: WrapperPair) -> None:
         raise pair.refusal("its compiler passes floating-point numbers in vector registers, as only this file calls it")
 
 
-def _register_arguments(pair: WrapperPair, calls: Sequence[DirectCall], possible: Registers) -> Registers:
-    """Return the registers in which the original surely takes arguments. Raises RefusedError if that is in doubt."""
-    uses, declared = pair.reliance.flow.uses_from(*pair.original, possible), pair.original_prototype
+def _taken_registers(pair: WrapperPair, seen: RegisterArguments) -> Registers:
+    """Return the registers in which the original surely takes arguments, by its code and by the prototypes.
+
+    Raises RefusedError if that is in doubt.
+    """
+    uses, declared = seen.uses, pair.original_prototype
     results = pair.prototype.result_registers if pair.prototype else None
     unchanged = uses.returned if pair.clobbers.tree(pair.original).is_whole else NO_REGISTERS
     taken = uses.read | (unchanged & results if results else NO_REGISTERS)  # It may return an argument as it is.
-    if taken := taken | (declared.located_in & possible if declared else NO_REGISTERS):
+    if taken := taken | (declared.located_in & seen.possible if declared else NO_REGISTERS):
         return taken
     if pair.prototype and pair.prototype.arguments is not None and _has_all_on_stack(pair):
         return NO_REGISTERS
-    origins = {name: _origins(pair.reliance, calls, name) for name in possible}
+    taken = seen.handed_on
     may_be_result = unchanged & {ISAS[pair.original.isa].result_register} if results is None else NO_REGISTERS
-    for name, each_call in origins.items():
-        is_set_for_it = [
-            own == {Provenance.UNREAD_WRITE} and not _is_used_after(pair, call, name)
-            for call, own in zip(calls, each_call, strict=True)
-        ]
-        if name in uses.pushed:
-            taken |= {name} if all(each_call) and any(is_set_for_it) else set()
-        elif all(is_set_for_it) and pair.stack_used_by_original == 0:  # It ignores the argument.
+    for name in seen.possible - uses.pushed - taken:
+        if all(seen.is_set_for_it(name)) and pair.stack_used_by_original == 0:  # It ignores the argument.
             taken |= {name}
-        elif name in may_be_result and all(own == {Provenance.UNREAD_WRITE} for own in each_call):
+        elif name in may_be_result and all(own == {Provenance.UNREAD_WRITE} for own in seen.origins(name)):
             raise pair.refusal(f"it may take an argument in {name} and return that; compile the FIX with -g")
-    # A push may be that of an argument for another function, or only move the stack pointer.
-    if not taken and not declared and any(all(origins[name]) for name in uses.pushed):
+    if not taken and not declared and seen.is_in_doubt:
         raise pair.refusal("without debug information, it is not known whether it takes arguments in registers")
     return taken
 
@@ -147,14 +128,6 @@ def _has_all_on_stack(pair: WrapperPair) -> bool:
     """Return whether the original reaches as far up the stack as the last of its standard arguments, if it has any."""
     used, size = pair.stack_used_by_original, pair.stack_size
     return size == 0 or (used is not None and size is not None and used > size - pair.elf.pointer_size)
-
-
-def _is_used_after(pair: WrapperPair, call: DirectCall, register: str) -> bool:
-    """Return whether a caller may use a register that the original has left alone."""
-    if register in pair.clobbers.written(pair.original) or not call.instruction.falls_through:
-        return False
-    uses = pair.reliance.uses_after(call, Registers([register]))
-    return bool(uses.inputs | uses.returned & pair.scratch.results)
 
 
 def _is_declared_so(pair: WrapperPair, possible: Registers) -> bool:

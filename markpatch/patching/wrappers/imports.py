@@ -10,6 +10,7 @@ from markpatch.analysis.plt import entry_for
 from markpatch.arch.code import WRAPPER_CODE
 from markpatch.arch.neutral import Instruction, Trait
 from markpatch.elf.image import Image
+from markpatch.elf.patch_records import WRAP_PREFIX
 from markpatch.elf.relocations import Relocation, join_info, word_code
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE
 from markpatch.patching.instructions import CodeMap
@@ -92,7 +93,7 @@ class ImportUses:
         size, has_addend = self._elf.pointer_size, relocation.addend is not None
         fields = [relocation.address, self._elf.architecture.relocations.relative, *[wrapper] * has_addend]
         new = struct.pack(f"<{len(fields)}{word_code(size)}", *fields)
-        texts = self._name, f"__wrap_{self._name}"
+        texts = self._name, WRAP_PREFIX + self._name
         entry = SetBytes(
             f"{self._name} (relocation)", relocation.entry, self._elf.read(relocation.entry, len(new)), new, *texts
         )
@@ -102,6 +103,6 @@ class ImportUses:
         return [entry, self._pointer_step(self._elf, "pointer", relocation.address, wrapper)]
 
     def _pointer_step(self, image: Image, what: str, address: int, pointer: int) -> SetBytes:
-        size, texts = self._elf.pointer_size, (self._name, f"__wrap_{self._name}")
+        size, texts = self._elf.pointer_size, (self._name, WRAP_PREFIX + self._name)
         old, new = image.read(address, size), pointer.to_bytes(size, "little")
         return SetBytes(f"{self._name} ({what})", address, old, new, *texts)

@@ -9,8 +9,9 @@ from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.classes import NamedTuple
 from markpatch.elf.objects import ObjectFile
+from markpatch.elf.patch_records import REAL_PREFIX
 from markpatch.elf.symbols import STT_FUNC, STT_OBJECT
-from markpatch.patching.fixes.reading import REAL_PREFIX, Fixes
+from markpatch.patching.fixes.reading import Fixes
 from markpatch.patching.wrappers.pairs import WrapperPair
 
 _MOST_FUNCTIONS = 30  # of the target, that are followed from the fix

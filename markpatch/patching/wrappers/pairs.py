@@ -24,9 +24,9 @@ from markpatch.arch.neutral import Transfer
 from markpatch.arch.scratch import NO_REGISTERS, Registers
 from markpatch.elf.file import ElfFile
 from markpatch.elf.objects import ObjectFile
+from markpatch.elf.patch_records import REAL_PREFIX
 from markpatch.elf.symbols import Symbol
 from markpatch.errors import RefusedError
-from markpatch.patching.fixes.reading import REAL_PREFIX
 from markpatch.patching.wrappers.targets import WrappedFunction, refusal
 
 if TYPE_CHECKING:

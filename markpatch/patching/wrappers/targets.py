@@ -8,11 +8,11 @@ from markpatch.analysis.program import Function
 from markpatch.arch.neutral import Transfer
 from markpatch.classes import NamedTuple
 from markpatch.elf.file import ElfFile
+from markpatch.elf.patch_records import REAL_PREFIX, WRAP_PREFIX
 from markpatch.elf.symbols import STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, Symbol
 from markpatch.errors import RefusedError
 from markpatch.model import IsaName
 from markpatch.names import whole_name
-from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.places import Spot, check_direct, definitions, find_place, left_of, near_names, stated_isa
 

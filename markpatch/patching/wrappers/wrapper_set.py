@@ -10,11 +10,12 @@ from markpatch.arch.wrapping import Thunk
 from markpatch.classes import NamedTuple
 from markpatch.elf.image import Image
 from markpatch.elf.objects import ObjectFile
+from markpatch.elf.patch_records import REAL_PREFIX, WRAP_PREFIX
 from markpatch.errors import RefusedError
 from markpatch.model import Branch, Marker
 from markpatch.patching.code_buffer import CodeBuffer
 from markpatch.patching.fixes.linker import FixLinker
-from markpatch.patching.fixes.reading import REAL_PREFIX, WRAP_PREFIX, Fixes
+from markpatch.patching.fixes.reading import Fixes
 from markpatch.patching.insertions import Insertion, Payload
 from markpatch.patching.instructions import CannotPatchError, CodeMap
 from markpatch.patching.steps import AddedCode, Disassembly, Step

@@ -14,12 +14,12 @@ from markpatch.classes import NamedTuple
 from markpatch.elf import headers
 from markpatch.elf.headers import Section
 from markpatch.elf.objects import FIX_SECTION_MARK, ObjectFile
+from markpatch.elf.patch_records import WRAP_PREFIX
 from markpatch.elf.relocations import Relocation, RelocationTable
 from markpatch.elf.symbols import ENTRY, GLOBAL, STT_FILE, STT_FUNC, STT_NOTYPE, STT_SECTION, WEAK, Symbol, pack_symbol
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
 from markpatch.names import printable
-from markpatch.patching.fixes.reading import WRAP_PREFIX
 from markpatch.patching.fixes.sections import CONSTRUCTORS, DESTRUCTORS, FRAMES
 from markpatch.patching.object_fixes import FixMerge
 from markpatch.patching.object_names import OwnPlace

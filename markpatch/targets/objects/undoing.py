@@ -6,7 +6,14 @@ from markpatch.elf.crel import with_expanded_relocations
 from markpatch.elf.file import Contents, ElfFile
 from markpatch.elf.headers import ET_REL, SHF_ALLOC, read_header
 from markpatch.elf.objects import FIX_SECTION_MARK, ObjectFile, ObjectRelocation
-from markpatch.elf.patch_records import PatchRecord, RecordNote, SavedRelocation, import_wrappers, patch_records
+from markpatch.elf.patch_records import (
+    WRAP_PREFIX,
+    PatchRecord,
+    RecordNote,
+    SavedRelocation,
+    import_wrappers,
+    patch_records,
+)
 from markpatch.elf.symbols import STT_SECTION
 from markpatch.errors import RefusedError
 from markpatch.model import Edit
@@ -77,7 +84,7 @@ def _unwrap_imports(changes: ObjectChanges, record: PatchRecord) -> Iterator[Edi
                 changes.relocations[index].append(relocation._replace(symbol=changes.imported(name), entry=None))
                 at, field = relocation.address - section.address, elf.read_stored(relocation.address, 4)
                 subject = f"{name} (relocation in {section.name})"
-                yield Edit(subject, at, section.offset + at, field, field, f"__wrap_{name}", name)
+                yield Edit(subject, at, section.offset + at, field, field, WRAP_PREFIX + name, name)
 
 
 def _relocation(elf: ObjectFile, record: PatchRecord, saved: SavedRelocation) -> ObjectRelocation:
