@@ -8,8 +8,8 @@ from markpatch.analysis.memory_accesses import FunctionAccesses, MemorySpan, par
 from markpatch.arch.neutral import BOUND, FLAGS, SP, Expr, Instruction, Load, Op, Transfer
 from markpatch.arch.scratch import Registers
 
-# Among the registers that hold a value: it is a constant or has decided a branch, or else it is on the stack.
-BUILT_IN, SPILLED = "built in", "spilled"
+# Among the registers that hold a value: it is a constant or has decided a branch; it is on the stack; in other memory.
+BUILT_IN, SPILLED, _COPIED = "built in", "spilled", "copied"
 
 # Tells whether a call may store to the memory, or with False, whether it may load from it.
 CallEffects = Callable[[Instruction, bool], bool]
@@ -77,10 +77,26 @@ class HeldValue:
         for store in instruction.stores:
             if stores and not is_derived(store.value):
                 gained |= {BUILT_IN, *(part for part in parts_of(store.value) if isinstance(part, str))}
-            elif not stores and is_derived(store.value) and SP in parts_of(store.address):
-                gained.add(SPILLED)
+            elif not stores and is_derived(store.value):
+                gained.add(SPILLED if SP in parts_of(store.address) else _COPIED)
         lost = dict(instruction.sets) if instruction.condition is None else {}
         return held.difference(lost) | gained
+
+    def is_only_updated(self, are_used: Callable[[Instruction, Registers], bool]) -> bool:
+        """Return whether the loaded value serves for nothing but the next one, as in `count++`.
+
+        `are_used` tells whether any of some registers is used from an instruction on.
+        """
+        for node in filter(self._loads, self._graph.instructions):
+            holders = self._after(node, None) or Registers()
+            while self._graph.instructions[node].transfer is Transfer.NEXT and self._graph.successors[node]:
+                node = min(self._graph.successors[node])
+                if node not in self._graph.instructions:
+                    return False
+                holders = self._after(node, holders) or Registers()
+            if holders & {BUILT_IN, SPILLED, _COPIED} or are_used(self._graph.instructions[node], holders):
+                return False
+        return True
 
     def is_reloaded_after(self, call: Node) -> bool:
         """Return whether a load follows a call for which nothing but that call, or `volatile`, can be the reason."""

@@ -9,7 +9,9 @@ from markpatch.analysis.callers import DirectCall
 from markpatch.analysis.clobbers import CodeEntry
 from markpatch.analysis.register_flow import Provenance
 from markpatch.analysis.reliance import Reliance
+from markpatch.arch import ISAS
 from markpatch.arch.code import SCRATCH, WRAPPER_CODE
+from markpatch.arch.neutral import Transfer, bytes_pushed
 from markpatch.arch.scratch import Registers
 
 
@@ -20,7 +22,7 @@ class RegisterArguments:
         self._reliance, self._function = reliance, function
         conventions = WRAPPER_CODE[function.isa].private_conventions
         self.possible = Registers(name for convention in conventions for name in convention.registers)
-        self.uses = reliance.flow.uses_from(*function, self.possible)
+        self.uses = reliance.flow.uses_from(*function, self.possible, are_arguments=True)
 
     @functools.cached_property
     def calls(self) -> list[DirectCall]:
@@ -52,7 +54,22 @@ class RegisterArguments:
     @property
     def may_take_any(self) -> bool:
         """Whether a call by the standard convention could go wrong."""
-        return bool(self.uses.read or self.handed_on or self.is_in_doubt)
+        if self.uses.read or not self.calls:
+            return bool(self.uses.read)
+        # A push among those with which it starts is likely to make space, and any later one to pass an argument.
+        isa, flow = self._function.isa, self._reliance.flow
+        pushed = flow.uses_from(isa, self._after_first_pushes(), self.possible, are_arguments=True).pushed
+        return bool(self.handed_on) or any(all(self.origins(name)) for name in pushed)
+
+    def _after_first_pushes(self) -> int:
+        """Return where the function goes on once it has made its first pushes, and has set any frame pointer."""
+        isa, address = self._function
+        while (instruction := self._reliance.clobbers.program.instruction(isa, address)) is not None:
+            sets_frame = dict(instruction.sets).keys() <= set(ISAS[isa].frame_registers) and instruction.sets
+            if instruction.transfer is not Transfer.NEXT or not (sets_frame or bytes_pushed(instruction) > 0):
+                break
+            address = instruction.end
+        return address
 
     def _is_used_after(self, call: DirectCall, register: str) -> bool:
         """Return whether a caller may use a register that the function has left alone."""

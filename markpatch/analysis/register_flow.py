@@ -50,8 +50,13 @@ class RegisterFlow:
         self._earlier: dict[int, list[Instruction]] = {}
         self._inputs: dict[CodeEntry, Registers] = {}
 
-    def uses_from(self, isa: IsaName, start: int, registers: Registers, depth: int = 0) -> Uses:
-        """Return what becomes of some registers on all paths from an address, through any tail calls."""
+    def uses_from(
+        self, isa: IsaName, start: int, registers: Registers, depth: int = 0, are_arguments: bool = False
+    ) -> Uses:
+        """Return what becomes of some registers on all paths from an address, through any tail calls.
+
+        With `are_arguments`, a value ends once its lowest byte is overwritten.
+        """
         scratch, uses = SCRATCH[isa], Uses()
         waiting, followed = [(CodeEntry(isa, start), registers)], dict[int, Registers]()
         while waiting:
@@ -66,6 +71,8 @@ class RegisterFlow:
                 uses.passed |= live
                 continue
             use = scratch.use(instruction)
+            if are_arguments:
+                live -= use.restarted
             if bytes_pushed(instruction) > 0:
                 uses.pushed |= live & use.read
             else:

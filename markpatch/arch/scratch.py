@@ -23,6 +23,7 @@ class RegisterUse(NamedTuple):
     written: Registers  # in whole or in part, always or on a condition
     replaced: Registers  # Nothing is left of their values. These may be too few.
     disturbed: Registers = NO_REGISTERS  # They lose a part that a compiler does not count as written.
+    restarted: Registers = NO_REGISTERS  # Their lowest byte gets a value that owes nothing to the old one.
 
 
 class ScratchRegisters(abc.ABC):

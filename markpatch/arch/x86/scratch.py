@@ -60,7 +60,21 @@ class _X86Scratch(ScratchRegisters):
         if first and first <= written and _replaces_first(name, operands):
             return RegisterUse(self._read(name, prefixes, operands[1:]), written, first)
         replaced = Registers(["rdx"]) if name in ("cdq", "cqo") else NO_REGISTERS
-        return RegisterUse(self._read(name, prefixes, operands), written, replaced)
+        restarted = first if first and self._restarts_first(name, operands) else NO_REGISTERS
+        return RegisterUse(self._read(name, prefixes, operands), written, replaced, restarted=restarted)
+
+    def _restarts_first(self, name: str, operands: list[str]) -> bool:
+        """Return whether an instruction that seems to read its first operand, a register, only sets its low part."""
+        first, *sources = operands
+        if first.endswith("h"):  # Such a byte can be used beside the lowest.
+            return False
+        if sources == [first]:
+            return _ZEROING.fullmatch(name) is not None
+        if self.named_in(first) & self.named_in(" ".join(sources)):
+            return False
+        is_constant = (name, *sources) in (("or", "0xffffffff"), ("and", "0"))
+        is_product = name == "imul" and len(sources) == 2
+        return is_constant or is_product or name.startswith(("set", "fnstsw")) or _REPLACING.fullmatch(name) is not None
 
     def _read(self, name: str, prefixes: list[str], operands: list[str]) -> Registers:
         implied = [register for pattern, registers in _IMPLIED if pattern.fullmatch(name) for register in registers]

@@ -3,10 +3,15 @@
 from collections.abc import Iterator, Mapping
 
 from markpatch.analysis.clobbers import Clobbers, CodeEntry
+from markpatch.analysis.held_values import HeldValue
 from markpatch.analysis.memory_accesses import UNKNOWN_EXTENT, Base, FileAccesses, FunctionAccesses, MemorySpan
 from markpatch.analysis.opaque_calls import OpaqueCalls
 from markpatch.analysis.program import Program
 from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.register_flow import RegisterFlow
+from markpatch.arch import ISAS
+from markpatch.arch.neutral import Instruction
+from markpatch.arch.scratch import Registers
 from markpatch.classes import NamedTuple
 from markpatch.elf.objects import ObjectFile
 from markpatch.elf.patch_records import REAL_PREFIX
@@ -61,6 +66,8 @@ class WrapperMemory:
             elif location.base is Base.FILE and (name := _import_around(fix, location.start)):
                 used.add(name)
                 part = location._replace(start=location.start % _IMPORT_SPACING)
+                if not is_store and self._is_only_updated(file.analysis, accesses, location):
+                    continue
                 yield from (MemoryUse(each, is_store) for each in self._in_variable(name, part))
         # A variable whose address is handed on, or is used in a way that is not followed, may be used in any way.
         handed: set[str | None] = set()
@@ -77,6 +84,20 @@ class WrapperMemory:
         for name in filter(None, handed):
             whole = self._in_variable(name, MemorySpan(Base.FILE, 0, UNKNOWN_EXTENT))
             yield from (MemoryUse(each, is_store) for each in whole for is_store in (False, True))
+
+    def _is_only_updated(self, fix: ProgramAnalysis, function: FunctionAccesses, variable: MemorySpan) -> bool:
+        """Return whether a function of a fix reads a variable just to store it again, which counts as a store."""
+        pair, flow = self._pair, RegisterFlow(fix, Clobbers(fix))
+        arguments = pair.prototype.argument_registers if pair.prototype else pair.scratch.arguments
+
+        def are_used(start: Instruction, registers: Registers) -> bool:
+            uses = flow.uses_from(start.isa, start.address, registers & pair.scratch.all)
+            kept = registers & ISAS[start.isa].preserved_registers
+            is_handed_on = uses.passed & arguments or uses.returned & pair.scratch.first_results
+            return bool(kept or uses.read or uses.pushed or is_handed_on)
+
+        is_stored = any(map(variable.overlaps, function.all(are_stores=True)))
+        return is_stored and HeldValue(function, variable, lambda _call, _is_store: False).is_only_updated(are_used)
 
     def _reach(self, fix: ObjectFile, pointer: int, name: str | None) -> None:
         """Take note of any function at an address of a fix, or of the one that it imports by a name."""

@@ -200,3 +200,22 @@ def test_a_static_that_is_never_written_can_be_read(tmp_path):
     program, fix = build_text(tmp_path, STATICS, "-O2"), "int table[4]; int __wrap_work(int x) { return table[x]; }"
     assert output_of(fixed(program, fix_object(tmp_path, f"extern const {fix}"))) == "4\n"
     assert output_of(fixed(program, fix_object(tmp_path, f"extern {fix}"), defines={"table": "table"})) == "4\n"
+
+
+NARROW = r"""
+#include <stdio.h>
+volatile int source = 3;
+static __attribute__((noinline)) int above(char x, short y) { return x > y; }
+__attribute__((noinline)) int top(void) { return source; }
+int (*volatile kept)(char, short) = above;
+int main(void) { return printf("%d %d\n", above(source, source - 1), top()) < 0; }
+"""
+
+
+@pytest.mark.parametrize(("cc", "level"), [("clang", "-O0"), ("clang", "-Os"), ("gcc", "-Os")])
+def test_setting_part_of_a_register_is_not_taking_an_argument_in_it(cc, level, tmp_path):
+    program = build_text(tmp_path, NARROW, level, isa="i386", cc=cc)
+    wrapping = "int __real_above(char, short); int __wrap_above(char x, short y) { return __real_above(x, y) + x; }"
+    calling = "int above(char, short); int __wrap_top(void) { return above(5, 4); }"
+    for fix, printed in (wrapping, "4 3\n"), (calling, "1 1\n"):
+        assert output_of(fixed(program, fix_object(tmp_path, fix, isa="i386")), isa="i386") == printed
