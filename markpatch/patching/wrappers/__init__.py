@@ -10,5 +10,6 @@ conventions.py   recognises a function whose compiler has changed how it is call
 assumptions.py   finds the callers that were compiled to count on what F does, such as on its result
 stale_memory.py  finds those that count on F leaving some memory alone
 memory_uses.py   finds the target's memory that a wrapper uses
+ignored_arguments.py  finds the arguments that only the wrapper uses
 prototypes.py    reads from debug information where the arguments and the result are
 """

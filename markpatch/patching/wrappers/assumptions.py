@@ -45,7 +45,7 @@ class CallerAssumptions:
         """Return each reason why the wrapper would not work as written. Each is a clause of a message."""
         found: list[str] = []
         checks = self._about_result, self._about_returning, self._about_exceptions, self._about_dropped_calls
-        for check in (*checks, self._about_memory):
+        for check in (*checks, self._about_arguments, self._about_memory):
             with contextlib.suppress(UnknownCallersError):
                 found += check()
         return found
@@ -137,6 +137,16 @@ class CallerAssumptions:
         """Find that a function does nothing, and that no call of it is left."""
         if not isinstance(self._elf, ObjectFile) and self._is_pure and self._pair.is_unused:
             yield "nothing in the file calls it or refers to it; it has no side effects, so any calls were dropped"
+
+    def _about_arguments(self) -> Iterator[str]:
+        """Find callers that may pass anything for an argument which only the wrapper uses."""
+        if not self._pair.may_be_by_clang or self._is_replaceable or not self._is_optimized:
+            return
+        from markpatch.patching.wrappers.ignored_arguments import ignored_argument
+
+        if (position := ignored_argument(self._pair)) and (calls := self._informed_calls()):
+            harm = f"clang may pass anything in {_callers(calls)}"
+            yield f"it ignores argument {position}, and its wrapper does not; {harm}"
 
     def _about_memory(self) -> Iterator[str]:
         """Find callers that hold a value, or have put off a store, in memory that only the wrapper uses."""

@@ -127,7 +127,7 @@ def _taken_registers(pair: WrapperPair, seen: RegisterArguments) -> Registers:
 def _has_all_on_stack(pair: WrapperPair) -> bool:
     """Return whether the original reaches as far up the stack as the last of its standard arguments, if it has any."""
     used, size = pair.stack_used_by_original, pair.stack_size
-    return size == 0 or (used is not None and size is not None and used > size - pair.elf.pointer_size)
+    return size == 0 or (used is not None and size is not None and used > (size - 1) & -pair.elf.pointer_size)
 
 
 def _is_declared_so(pair: WrapperPair, possible: Registers) -> bool:

@@ -42,7 +42,7 @@ class WrapperPair:
         """`analysis` is that of the target, and `symbol` the wrapper's in `fix`."""
         self.name, self.elf, self.function = wrapped
         self.analysis, self.fix = analysis, fix
-        self._fix_analysis = ProgramAnalysis(Program(fix))
+        self.fix_analysis = ProgramAnalysis(Program(fix))
         self.original = CodeEntry(self.function.isa, self.function.entry)
         self.wrapper = CodeEntry(fix.architecture.isa_of_pointer(symbol.value).name, fix.code_address(symbol.value))
         self.scratch = SCRATCH[self.function.isa]
@@ -72,7 +72,7 @@ class WrapperPair:
             ISAS[call.isa].pushes_return_address and not pc_thunk_register(self.clobbers.program, call)
             for call in displaced
         )
-        return Clobbers(self._fix_analysis, () if is_hidden else [REAL_PREFIX + self.name])
+        return Clobbers(self.fix_analysis, () if is_hidden else [REAL_PREFIX + self.name])
 
     @functools.cached_property
     def touched_by_wrapper(self) -> Registers:
@@ -82,17 +82,17 @@ class WrapperPair:
     @functools.cached_property
     def _fix_clobbers_alone(self) -> Clobbers:
         """The analysis of the FIX in which a call of the original always leaves every register as it is."""
-        return Clobbers(self._fix_analysis, [REAL_PREFIX + self.name])
+        return Clobbers(self.fix_analysis, [REAL_PREFIX + self.name])
 
     @functools.cached_property
     def wrapper_flow(self) -> RegisterFlow:
         """The flow of registers through the FIX."""
-        return RegisterFlow(self._fix_analysis, self._fix_clobbers_alone)
+        return RegisterFlow(self.fix_analysis, self._fix_clobbers_alone)
 
     @functools.cached_property
     def wrapper_ends(self) -> list[KnownValues] | None:
         """What is known at each of the wrapper's returns, if they can all be found. The original is harmless."""
-        return states_at_returns(self._fix_analysis, self._fix_clobbers_alone, self.wrapper)
+        return states_at_returns(self.fix_analysis, self._fix_clobbers_alone, self.wrapper)
 
     def results_of_last_call(self, end: KnownValues) -> Registers:
         """Return the registers in which the wrapper's last call on some path, unless of the original, may return."""
@@ -134,7 +134,7 @@ class WrapperPair:
 
     def read_by_wrapper(self, registers: Registers) -> Registers:
         """Return those of some registers whose values at its entry the wrapper's own instructions use."""
-        flow = RegisterFlow(self._fix_analysis, Clobbers(self._fix_analysis))
+        flow = RegisterFlow(self.fix_analysis, Clobbers(self.fix_analysis))
         return flow.uses_from(*self.wrapper, registers).read
 
     @functools.cached_property

@@ -219,3 +219,27 @@ def test_setting_part_of_a_register_is_not_taking_an_argument_in_it(cc, level, t
     calling = "int above(char, short); int __wrap_top(void) { return above(5, 4); }"
     for fix, printed in (wrapping, "4 3\n"), (calling, "1 1\n"):
         assert output_of(fixed(program, fix_object(tmp_path, fix, isa="i386")), isa="i386") == printed
+
+
+IGNORING = r"""
+#include <stdio.h>
+volatile int source = 3;
+LINKAGE __attribute__((noinline)) int pick(short narrow, int used) { (void)narrow; return used * source; }
+int main(void) { return printf("%d\n", pick(source, source)) < 0; }
+"""
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_an_ignored_argument_for_which_clang_passes_zero(isa, tmp_path):
+    program = build_text(tmp_path, IGNORING, "-O2", "-DLINKAGE=", isa=isa, cc="clang")
+    fix = "int __wrap_pick(short narrow, int used) { (void)narrow, (void)used; return %s; }"
+    with pytest.raises(markpatch.RefusedError, match=r"ignores argument 1, and its wrapper does not.* in main|dropped"):
+        fixed(program, fix_object(tmp_path, fix % "narrow", isa=isa))
+    assert output_of(fixed(program, fix_object(tmp_path, fix % "used + 1", isa=isa)), isa=isa) == "4\n"
+
+
+def test_an_ignored_narrow_argument_in_a_private_register(tmp_path):
+    text = IGNORING.replace(", int used", "").replace("used *", "2 *").replace("source, source", "source")
+    program = build_text(tmp_path, text, "-O2", "-DLINKAGE=static __attribute__((noclone))", isa="i386")
+    fix = fix_object(tmp_path, "int __wrap_pick(short narrow) { return narrow; }", isa="i386")
+    assert output_of(fixed(program, fix), isa="i386") == "3\n"
