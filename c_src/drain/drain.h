@@ -1,7 +1,7 @@
 /* The drain: a library in the markpatch process (the tool), to which Python hands thousands of events in one call.
  *
- * This header has all that it shares with Python; markpatch/layouts/drain.py is generated from it. A structure with
- * fields of 64 bits has no padding, so that all ABIs of one pointer size agree on it.
+ * This header, printing.h and condition.h have all that it shares with Python, which has them in markpatch/layouts. A
+ * structure with fields of 64 bits has no padding, so that all ABIs of one pointer size agree on it.
  *
  * Only drain_take and packing.c read bytes that cannot be trusted. drain_take makes events, which the rest trusts.
  */
@@ -28,6 +28,7 @@ struct event {
 };
 
 enum { PART_LEFT = 1, PART_PLUS = 2, PART_SPACE = 4, PART_ALTERNATE = 8, PART_ZEROS = 16, PART_LONG = 32 };
+enum { PART_BARE_DECIMAL = 64 }; /* a %d or a %u of an integer, with no flag, width, precision or labels */
 enum { NONE = -1 };
 
 /* One part of a format: plain text, and then a conversion unless `letter` is 0. */
@@ -52,6 +53,7 @@ struct event_type {
     uint32_t strings;     /* how many of the values are strings */
     uint32_t codes_at;    /* for each value a letter of Python's struct; s for a string, and ? for no value */
     uint32_t name_at, name_size;
+    uint32_t is_plain;    /* Whatever its values, its text needs no escapes, on a terminal or in JSON. */
     uint32_t part_count;
     struct part parts[];
 };

@@ -17,14 +17,18 @@ static inline bool are_plain(uint64_t bytes, bool is_json)
 }
 
 /* Appends the start of a text, up to the first byte that may need an escape. Returns how many bytes that took. */
-static inline size_t put_plain_start(struct line *line, const char *text, size_t size, bool is_json)
+LINE_INLINE size_t put_plain_start(struct line *line, const char *text, size_t size, bool is_json)
 {
     size_t plain = 0;
 
-    for (uint64_t bytes; size - plain >= sizeof bytes; plain += sizeof bytes) {
-        memcpy(&bytes, text + plain, sizeof bytes);
+    while (plain < size && size >= sizeof(uint64_t)) {
+        size_t at = plain < size - sizeof(uint64_t) ? plain : size - sizeof(uint64_t); /* The last eight may overlap. */
+        uint64_t bytes;
+
+        memcpy(&bytes, text + at, sizeof bytes);
         if (!are_plain(bytes, is_json))
             break;
+        plain = at + sizeof bytes;
     }
     while (plain < size && text[plain] >= ' ' && text[plain] <= '~' &&
            !(is_json && (text[plain] == '"' || text[plain] == '\\')))

@@ -2,14 +2,18 @@
 #include "frames.h"
 #include "text.h"
 
-static void put_json_head(struct line *line, const struct event *event)
+static void put_json_ids(struct line *line, uint64_t ids)
 {
-    put_word(line, "\"time_ns\":");
-    put_unsigned(line, event->time_ns);
     put_word(line, ",\"pid\":");
-    put_unsigned(line, event->pid % (1u << PID_BITS));
+    put_unsigned(line, ids >> 32);
     put_word(line, ",\"tid\":");
-    put_unsigned(line, event->tid);
+    put_unsigned(line, (uint32_t)ids);
+}
+
+static void put_json_head(struct line *line, struct printing *job, const struct event *event)
+{
+    put_unsigned(line, event->time_ns);
+    put_repeated(line, &job->thread, shown_ids(event->pid, event->tid), put_json_ids);
 }
 
 /* JSON has no number for infinity or NaN, so those become strings. */
@@ -84,16 +88,15 @@ static inline void put_json_line(struct line *line, struct printing *job, const 
 {
     const struct event *event = item;
     const struct event_type *layout = job->layouts[entry_of(event)];
-    size_t size = format_event(job->text, job->types[entry_of(event)], event, job->error_names);
 
     for (const struct part *part = layout->parts, *end = part + layout->part_count; part < end; part++) {
         put(line, text_at(layout, part->text_at), part->text_size);
         if (part->letter == JSON_HEAD)
-            put_json_head(line, event);
+            put_json_head(line, job, event);
         else if (part->letter == JSON_ARGUMENT || part->letter == JSON_FIELD)
             put_json_value(line, layout, part, event);
         else if (part->letter == JSON_TEXT)
-            put_json_string(line, job->text, size, false);
+            put_event_text(line, job, event, true);
         else if (part->letter == JSON_CUT)
             put_cut_indexes(line, layout, part->value, event);
         else if (part->letter == JSON_STACK)

@@ -11,6 +11,9 @@ struct line {
     char *at, *end;
 };
 
+/* Where these are inlined, a line stays in registers, and the length of a constant text is known. */
+#define LINE_INLINE static inline __attribute__((always_inline))
+
 enum { MOST_DIGITS = 20 }; /* of a number of 64 bits */
 
 static inline size_t space_in(const struct line *line)
@@ -36,7 +39,7 @@ static inline void copy_piece(char *to, const char *from, size_t size)
     }
 }
 
-static inline void put(struct line *line, const char *text, size_t size)
+LINE_INLINE void put(struct line *line, const char *text, size_t size)
 {
     char *at = line->at;
 
@@ -46,7 +49,7 @@ static inline void put(struct line *line, const char *text, size_t size)
 }
 
 /* Appends a text that ends with a zero. */
-static inline void put_word(struct line *line, const char *text)
+LINE_INLINE void put_word(struct line *line, const char *text)
 {
     put(line, text, strlen(text));
 }
@@ -87,39 +90,55 @@ static inline unsigned digit_count(uint64_t value)
     return at_least + ((value | 1) >= ten_to_the(at_least));
 }
 
-/* Writes the last `count` decimal digits of a number, with zeros before it if it has fewer. */
-static inline void write_digits(char *to, uint64_t value, unsigned count)
-{
-    static const char pairs[] = "00010203040506070809101112131415161718192021222324252627282930313233343536373839"
-                                "40414243444546474849505152535455565758596061626364656667686970717273747576777879"
-                                "8081828384858687888990919293949596979899";
+enum { EIGHT_DIGITS = 100000000 }; /* the lowest number that has more */
 
-    for (; count >= 2; count -= 2, value /= 100)
-        memcpy(to + count - 2, pairs + 2 * (value % 100), 2);
-    if (count)
-        *to = (char)('0' + value % 10);
+/* Returns the eight digits of a number below EIGHT_DIGITS, as the bytes of a little-endian word.
+ *
+ * Each step splits all the parts of the word at once. The multiplications and shifts divide by 100 and by 10. */
+static inline uint64_t eight_digits(uint32_t value)
+{
+    uint64_t fours = value / 10000 | (uint64_t)(value % 10000) << 32;
+    uint64_t hundreds = (fours * 10486 >> 20) & 0x0000007f0000007fu, twos = hundreds | (fours - 100 * hundreds) << 16;
+    uint64_t tens = (twos * 103 >> 10) & 0x000f000f000f000fu, ones = tens | (twos - 10 * tens) << 8;
+
+    return ones + 0x0101010101010101u * '0';
 }
 
-/* Appends a number as exactly `count` digits, which is at most MOST_DIGITS. */
-static inline void put_digits(struct line *line, uint64_t value, unsigned count)
+/* Appends a number below EIGHT_DIGITS as its last `count` digits, of which there are one to eight. */
+LINE_INLINE void put_few_digits(struct line *line, uint32_t value, unsigned count)
 {
-    char digits[MOST_DIGITS], *at = line->at;
+    uint64_t digits = eight_digits(value) >> 8 * (8 - count);
+    char *at = line->at;
 
-    if (count <= space_in(line)) {
+    if (space_in(line) >= sizeof digits) {
         line->at = at + count;
-        write_digits(at, value, count);
+        memcpy(at, &digits, sizeof digits); /* What follows overwrites the rest. */
     } else {
-        write_digits(digits, value, count);
-        put(line, digits, count);
+        for (; count; count--, digits >>= 8)
+            put_byte(line, (char)digits);
     }
 }
 
-static inline void put_unsigned(struct line *line, uint64_t value)
+/* Appends the last `count` digits of a number, with zeros before it if it has fewer. `count` is at most MOST_DIGITS. */
+LINE_INLINE void put_digits(struct line *line, uint64_t value, unsigned count)
 {
-    put_digits(line, value, digit_count(value));
+    if (count > 16)
+        put_few_digits(line, (uint32_t)(value / EIGHT_DIGITS / EIGHT_DIGITS), count - 16);
+    if (count > 8)
+        put_few_digits(line, (uint32_t)(value / EIGHT_DIGITS % EIGHT_DIGITS), count > 16 ? 8 : count - 8);
+    if (count)
+        put_few_digits(line, (uint32_t)(value % EIGHT_DIGITS), count > 8 ? 8 : count);
 }
 
-static inline void put_signed(struct line *line, int64_t value)
+LINE_INLINE void put_unsigned(struct line *line, uint64_t value)
+{
+    if (value < EIGHT_DIGITS)
+        put_few_digits(line, (uint32_t)value, digit_count(value));
+    else
+        put_digits(line, value, digit_count(value));
+}
+
+LINE_INLINE void put_signed(struct line *line, int64_t value)
 {
     if (value < 0)
         put_byte(line, '-');

@@ -2,8 +2,6 @@
 #include "frames.h"
 #include "text.h"
 
-enum { NS_IN_SECOND = 1000000000 };
-
 void put_stack_lines(struct line *line, const struct printing *job, const struct event *event, long indent)
 {
     for (struct stack stack = shown_stack(job->frames, event); stack.next < stack.end; stack.next++) {
@@ -15,21 +13,25 @@ void put_stack_lines(struct line *line, const struct printing *job, const struct
     }
 }
 
+/* Appends a time in tenths of a second. */
+static void put_tenths(struct line *line, uint64_t tenths)
+{
+    put_unsigned(line, tenths / 10);
+    put_byte(line, '.');
+    put_digits(line, tenths, 1);
+}
+
 /* Appends the time, PID/TID, the probe's name and the event's text, and then any stack. */
 static inline void put_event_lines(struct line *line, struct printing *job, const void *item)
 {
     const struct event *event = item;
     const struct event_type *type = job->types[entry_of(event)];
-    size_t size = format_event(job->text, type, event, job->error_names);
 
-    put_unsigned(line, event->time_ns / NS_IN_SECOND);
-    put_byte(line, '.');
-    put_digits(line, event->time_ns % NS_IN_SECOND, 9);
-    put_byte(line, ' ');
-    put_thread_ids(line, event->pid, event->tid);
-    put_byte(line, ' ');
+    put_repeated(line, &job->time, event->time_ns / EIGHT_DIGITS, put_tenths);
+    put_digits(line, event->time_ns, 8);
+    put_repeated(line, &job->thread, shown_ids(event->pid, event->tid), put_thread_ids);
     put(line, text_at(type, type->name_at), type->name_size);
-    put_printable(line, &job->printable, job->text, size);
+    put_event_text(line, job, event, false);
     put_byte(line, '\n');
     if (job->frames)
         put_stack_lines(line, job, event, 0);

@@ -15,7 +15,14 @@ static struct wide product_of(uint64_t one, uint64_t other)
     return (struct wide){one_high * other_high + (first >> 32) + (second >> 32), one * other};
 }
 
-bool put_fixed(struct line *line, double value, unsigned precision)
+/* A number without its sign, rounded to some digits after the point. */
+struct fixed {
+    uint64_t whole, decimals;
+    unsigned precision; /* how many digits `decimals` stands for */
+};
+
+/* Rounds a number, and a tie to even. Returns false unless its whole part and its fraction each fit in 64 bits. */
+static bool round_to(double value, unsigned precision, struct fixed *rounded)
 {
     struct binary number = value == 0 ? (struct binary){0, -1} : binary_of(value);
     uint64_t whole, half = (uint64_t)1 << 63;
@@ -27,12 +34,46 @@ bool put_fixed(struct line *line, double value, unsigned precision)
     decimals = product_of(number.significand << (64 + number.exponent), ten_to_the(precision));
     if (decimals.low > half || (decimals.low == half && (precision ? decimals.high : whole) % 2))
         decimals.high++;
-    if (__builtin_signbit(value))
-        put_byte(line, '-');
-    put_unsigned(line, whole + (decimals.high == ten_to_the(precision)));
-    if (precision)
-        put_byte(line, '.');
-    put_digits(line, decimals.high, precision);
+    if (decimals.high == ten_to_the(precision))
+        *rounded = (struct fixed){whole + 1, 0, precision};
+    else
+        *rounded = (struct fixed){whole, decimals.high, precision};
+    return true;
+}
+
+static void put_rounded(struct line *line, bool is_negative, struct fixed number)
+{
+    put(line, "-", is_negative);
+    put_unsigned(line, number.whole);
+    put(line, ".", number.precision > 0);
+    put_digits(line, number.decimals, number.precision);
+}
+
+bool put_fixed(struct line *line, double value, unsigned precision)
+{
+    struct fixed number;
+
+    if (!round_to(value, precision, &number))
+        return false;
+    put_rounded(line, __builtin_signbit(value), number);
+    return true;
+}
+
+bool put_general(struct line *line, double value, unsigned precision)
+{
+    double size = __builtin_fabs(value);
+    struct fixed number;
+    int decimals;
+
+    if (!(size == 0 || (size > 0.001 && size < 1e15)) || !precision)
+        return false;
+    /* The precision counts from the first digit that is not a zero. */
+    decimals = (int)precision + (size >= 1 ? -(int)digit_count((uint64_t)size) : (size < 0.1) + (size < 0.01));
+    if (decimals < 0 || !round_to(value, (unsigned)decimals, &number) || digit_count(number.whole) > precision)
+        return false;
+    for (; number.precision && number.decimals % 10 == 0; number.precision--)
+        number.decimals /= 10;
+    put_rounded(line, __builtin_signbit(value), number);
     return true;
 }
 
@@ -161,7 +202,7 @@ void put_shortest(struct line *line, double value)
         number = without_final_zeros(shortest_decimal(binary_of(value)));
     count = (int)digit_count(number.digits);
     point = count + number.exponent;
-    write_digits(digits, number.digits, (unsigned)count);
+    put_unsigned(&(struct line){digits, digits + sizeof digits}, number.digits);
     if (point <= -4 || point > 16) {
         unsigned power = (unsigned)(point > 0 ? point - 1 : 1 - point);
 

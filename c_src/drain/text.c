@@ -21,10 +21,8 @@ static inline char *digits_of(char *end, uint64_t value, char letter)
 
     for (; value && bits; value >>= bits)
         *--end = digits[value & ((1u << bits) - 1)];
-    if (value) {
-        end -= digit_count(value);
-        write_digits(end, value, digit_count(value));
-    }
+    for (; value; value /= 10)
+        *--end = (char)('0' + value % 10);
     return end;
 }
 
@@ -123,10 +121,14 @@ static void put_real_by_printf(struct line *line, const struct field *field, cha
 
 static void put_real(struct line *line, const struct field *field, char letter, double value)
 {
-    bool is_plain = letter == 'f' && !field->flags && !field->width;
+    unsigned precision = field->precision == NONE ? 6 : (unsigned)field->precision;
+    bool is_bare = !field->flags && !field->width;
 
-    if (!is_plain || !put_fixed(line, value, field->precision == NONE ? 6 : (unsigned)field->precision))
-        put_real_by_printf(line, field, letter, value);
+    if (is_bare && letter == 'f' && put_fixed(line, value, precision))
+        return;
+    if (is_bare && letter == 'g' && put_general(line, value, precision))
+        return;
+    put_real_by_printf(line, field, letter, value);
 }
 
 /* Returns the type letter of an argument, or '?' if the event has no such argument. */
@@ -178,8 +180,9 @@ static bool put_label(struct line *line, const struct event_type *type, const st
 }
 
 /* Writes one conversion. Returns false if a value that it needs is missing, or of another type. */
-static bool convert(struct line *line, const struct event_type *type, const struct event *event,
-                    const struct part *part, const char *const *error_names)
+static __attribute__((noinline)) bool convert(struct line *line, const struct event_type *type,
+                                              const struct event *event, const struct part *part,
+                                              const char *const *error_names)
 {
     struct field field = {part->flags, part->width, part->precision};
     char letter = (char)part->letter, lower = letter | 0x20, code = code_of(type, part->value);
@@ -220,34 +223,26 @@ static bool convert(struct line *line, const struct event_type *type, const stru
     return true;
 }
 
-/* Writes a conversion like a bare %d or %lu, which most are, by a short way. Returns false if it is any other. */
-static inline bool convert_bare_decimal(struct line *line, const struct event_type *type, const struct event *event,
-                                        const struct part *part)
+void put_raw_text(struct line *line, const struct event_type *type, const struct event *event,
+                  const char *const *error_names)
 {
-    bool is_bare = !(part->flags & ~PART_LONG) && !part->width && part->precision == NONE &&
-                   part->width_value == NONE && part->precision_value == NONE && !part->label_count;
-
-    if (!is_bare || (part->letter != 'd' && part->letter != 'u') || !is_integer(code_of(type, part->value)))
-        return false;
-    if (part->letter == 'd')
-        put_signed(line, (int64_t)narrow(event->values[part->value], part->integer_size, true));
-    else
-        put_unsigned(line, narrow(event->values[part->value], part->integer_size, false));
-    return true;
-}
-
-size_t format_event(char *to, const struct event_type *type, const struct event *event, const char *const *error_names)
-{
-    struct line line = {to, to + LONGEST};
+    struct line text = {line->at, space_in(line) < LONGEST ? line->end : line->at + LONGEST};
 
     for (const struct part *part = type->parts, *end = part + type->part_count; part < end; part++) {
-        put(&line, text_at(type, part->text_at), part->text_size);
-        if (!part->letter || convert_bare_decimal(&line, type, event, part))
-            continue;
-        if (!convert(&line, type, event, part, error_names))
-            put_word(&line, "(?)");
+        put(&text, text_at(type, part->text_at), part->text_size);
+        if (part->flags & PART_BARE_DECIMAL && part->letter == 'u') {
+            put_unsigned(&text, narrow(event->values[part->value], part->integer_size, false));
+        } else if (part->flags & PART_BARE_DECIMAL) {
+            put_signed(&text, (int64_t)narrow(event->values[part->value], part->integer_size, true));
+        } else if (part->letter) {
+            struct line rest = text; /* As nothing else has the address of `text`, that can stay in registers. */
+
+            if (!convert(&rest, type, event, part, error_names))
+                put_word(&rest, "(?)");
+            text.at = rest.at;
+        }
     }
-    return (size_t)(line.at - to);
+    line->at = text.at;
 }
 
 /* Writes the texts of events one after another, while `out` has space for the longest that there can be.
@@ -256,11 +251,12 @@ size_t format_event(char *to, const struct event_type *type, const struct event 
 DRAIN_PUBLIC size_t drain_format(const struct event_type *const *types, const struct event **next, size_t count,
                                  const char *const *error_names, char *out, size_t capacity, uint32_t *ends)
 {
+    struct line line = {out, out + capacity};
     size_t done = 0;
 
-    for (size_t size = 0; done < count && capacity - size >= LONGEST; *next = next_event(*next)) {
-        size += format_event(out + size, types[entry_of(*next)], *next, error_names);
-        ends[done++] = (uint32_t)size;
+    for (; done < count && space_in(&line) >= LONGEST; *next = next_event(*next)) {
+        put_raw_text(&line, types[entry_of(*next)], *next, error_names);
+        ends[done++] = (uint32_t)(line.at - out);
     }
     return done;
 }

@@ -10,8 +10,9 @@
 
 /* text.c */
 
-/* Writes an event's text, as printf would, to a buffer of LONGEST bytes. Returns its size. */
-size_t format_event(char *to, const struct event_type *type, const struct event *event, const char *const *error_names);
+/* Appends an event's text as printf would write it, up to LONGEST bytes. */
+void put_raw_text(struct line *line, const struct event_type *type, const struct event *event,
+                  const char *const *error_names);
 
 /* Returns the label of a value, among `count` that are in order of value; or null. */
 const struct label *find_label(const struct label *labels, uint32_t count, uint64_t value);
@@ -34,6 +35,31 @@ void put_shortest(struct line *line, double value);
 
 /* Appends a number as %.*f would, and returns true; or returns false if it is very large or very small. */
 bool put_fixed(struct line *line, double value, unsigned precision);
+
+/* Appends a number as %.*g would, and returns true; or returns false if it is large or small. */
+bool put_general(struct line *line, double value, unsigned precision);
+
+/* Writes an event's text to the job's own buffer, and returns its size. */
+static inline size_t buffer_text(struct printing *job, const struct event *event)
+{
+    struct line line = {job->text, job->text + sizeof job->text};
+
+    put_raw_text(&line, job->types[entry_of(event)], event, job->error_names);
+    return (size_t)(line.at - job->text);
+}
+
+/* Appends an event's text, with escapes for a terminal or else for JSON. */
+static inline void put_event_text(struct line *line, struct printing *job, const struct event *event, bool is_json)
+{
+    const struct event_type *type = job->types[entry_of(event)];
+
+    if (type->is_plain)
+        put_raw_text(line, type, event, job->error_names);
+    else if (is_json)
+        put_as_json(line, job->text, buffer_text(job, event));
+    else
+        put_printable(line, &job->printable, job->text, buffer_text(job, event));
+}
 
 /* Returns the double that has these bits. */
 static inline double real_of(uint64_t bits)

@@ -42,7 +42,7 @@ static void put_duration(struct line *line, uint64_t ns)
 }
 
 /* Appends the duration, PID/TID and the indentation. */
-static void put_margin(struct line *line, const struct tree_row *row)
+static void put_margin(struct line *line, struct printing *job, const struct tree_row *row)
 {
     char text[MOST_DIGITS];
     struct line duration = {text, text + sizeof text};
@@ -53,16 +53,9 @@ static void put_margin(struct line *line, const struct tree_row *row)
         put_byte(&duration, '?');
     repeat(line, ' ', DURATION_WIDTH - (duration.at - text));
     put(line, text, (size_t)(duration.at - text));
-    put_word(line, "  ");
-    put_thread_ids(line, row->pid, row->tid);
-    repeat(line, ' ', 2 + 2 * (long)row->depth);
-}
-
-static void put_text_of(struct line *line, struct printing *job, const struct event *event)
-{
-    size_t size = format_event(job->text, job->types[entry_of(event)], event, job->error_names);
-
-    put_printable(line, &job->printable, job->text, size);
+    put_byte(line, ' ');
+    put_repeated(line, &job->thread, shown_ids(row->pid, row->tid), put_thread_ids);
+    repeat(line, ' ', 1 + 2 * (long)row->depth);
 }
 
 /* Appends the span's name, and the text of its first event in parentheses. */
@@ -70,7 +63,7 @@ static void put_call(struct line *line, struct printing *job, const struct event
 {
     put_word(line, job->layouts[entry_of(first)]);
     put_byte(line, '(');
-    put_text_of(line, job, first);
+    put_event_text(line, job, first, false);
     put_byte(line, ')');
 }
 
@@ -84,7 +77,7 @@ static void put_result(struct line *line, struct printing *job, const struct tre
         put_word(line, " unfinished");
         return;
     }
-    size = format_event(job->text, job->types[entry_of(last)], last, job->error_names);
+    size = buffer_text(job, last);
     skipped = size >= strlen(name) && memcmp(job->text, name, strlen(name)) == 0 ? strlen(name) : 0;
     if (size)
         put_word(line, " = ");
@@ -99,12 +92,12 @@ static inline void put_tree_lines(struct line *line, struct printing *job, const
     const char *start = line->at;
     long margin;
 
-    put_margin(line, row);
+    put_margin(line, job, row);
     margin = line->at - start;
     switch (row->kind) {
     case LINE_OF_EVENT:
         put(line, text_at(type, type->name_at), type->name_size);
-        put_text_of(line, job, event);
+        put_event_text(line, job, event, false);
         break;
     case LINE_OPENS:
         put_call(line, job, event);

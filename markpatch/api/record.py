@@ -10,6 +10,7 @@ from markpatch.errors import MarkpatchError
 from markpatch.tracing.output.destination import OutputKind
 from markpatch.tracing.recording_writer import Recorded, save
 from markpatch.tracing.session import LiveTrace
+from markpatch.tracing.trace import Backlog
 
 
 def record(*patterns: str, output: PathLike, **options: Unpack[TraceOptions]) -> Recorded:
@@ -27,4 +28,4 @@ def start_record(patterns: Sequence[str], options: TraceOptions) -> LiveTrace:
     """Start the trace for `record`. The caller saves its events."""
     if options.get("input") is not None:
         raise MarkpatchError("a recording is made from --pid, or a command after --")
-    return start_live(query_of(patterns, options), options, spooled=True)
+    return start_live(query_of(patterns, options), options, Backlog.SPOOLED)

@@ -10,6 +10,7 @@ from markpatch.tracing.events.fields import field_named
 from markpatch.tracing.statistics.summary import Summary
 from markpatch.tracing.statistics.sums import summed_field
 from markpatch.tracing.statistics.tally import Statistics
+from markpatch.tracing.trace import Backlog
 
 
 def stat(
@@ -41,4 +42,4 @@ def start_stat(
     summed = None if sum is None else summed_field(sum)
     query = query_of(patterns, options, [*fields, summed] if summed else fields)
     query = replace(query, shows_lines=False, shows_durations=True)
-    return Summary(replay_or_start(query, options, spooled=True), fields, top, summed)
+    return Summary(replay_or_start(query, options, Backlog.SPOOLED), fields, top, summed)

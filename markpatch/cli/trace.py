@@ -8,6 +8,7 @@ import time
 from typing import TextIO
 
 import markpatch
+from markpatch.api.trace import start_trace
 from markpatch.cli.common.collector import making_lasting_objects
 from markpatch.cli.common.options import Verbs
 from markpatch.cli.common.trace_options import QUERY_USAGE, add_trace_options, options_of
@@ -43,7 +44,7 @@ def _run(arguments: argparse.Namespace) -> int:
     output_kind = OutputKind.TIMELINE if arguments.kind == "perfetto" else OutputKind.TEXT
     with open_output(arguments.output, output_kind, options) as output:
         with output.kept_from_command(), making_lasting_objects():
-            trace = markpatch.trace(*arguments.patterns, **options)
+            trace = start_trace(arguments.patterns, options, output.backlog)
         trace.keeps_gaps = arguments.kind in ("tree", "perfetto")
         trace.repeats_entry_values = arguments.kind != "tree"
         is_unwatched = arguments.input and arguments.output not in (None, "-")
@@ -73,13 +74,16 @@ def _write_events(trace: markpatch.Trace, kind: str, stream: TextIO, notices: No
     written_at = time.monotonic()
     with contextlib.suppress(OSError):  # The stream may have no descriptor.
         hangups.register(stream, 0)
-    for batch in trace.packed_batches():
-        notices.print_new()
-        if batch:
-            output.write(batch)
-            written_at = time.monotonic()
-        elif hangups.poll(0):
-            raise BrokenPipeError
-        elif time.monotonic() - written_at > _PATIENCE:
-            output.rest()
-    output.close(trace.dropped)
+    try:
+        for batch in trace.packed_batches():
+            notices.print_new()
+            if batch:
+                output.write(batch)
+                written_at = time.monotonic()
+            elif hangups.poll(0):
+                raise BrokenPipeError
+            elif time.monotonic() - written_at > _PATIENCE:
+                output.rest()
+        output.close(trace.dropped)
+    finally:
+        output.leave_stream()

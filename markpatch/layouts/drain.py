@@ -20,6 +20,7 @@ PART_SPACE = 4
 PART_ALTERNATE = 8
 PART_ZEROS = 16
 PART_LONG = 32
+PART_BARE_DECIMAL = 64
 NONE = -1
 TAKEN = 0
 TAKING_UNKNOWN_ENTRY = 1
@@ -152,7 +153,7 @@ class LabelStruct(ctypes.Structure):
 
 
 class EventTypeStruct(ctypes.Structure):
-    """struct event_type, of 28 bytes."""
+    """struct event_type, of 32 bytes."""
 
     count: StructField[int]
     arguments: StructField[int]
@@ -160,6 +161,7 @@ class EventTypeStruct(ctypes.Structure):
     codes_at: StructField[int]
     name_at: StructField[int]
     name_size: StructField[int]
+    is_plain: StructField[int]
     part_count: StructField[int]
     parts: StructField[ctypes.Array[PartStruct]]
     _fields_ = (
@@ -169,6 +171,7 @@ class EventTypeStruct(ctypes.Structure):
         ("codes_at", ctypes.c_uint32),
         ("name_at", ctypes.c_uint32),
         ("name_size", ctypes.c_uint32),
+        ("is_plain", ctypes.c_uint32),
         ("part_count", ctypes.c_uint32),
         ("parts", PartStruct * 0),
     )
@@ -686,9 +689,24 @@ class PrintableStruct64(ctypes.Structure):
 PRINTABLE_STRUCTS: dict[int, type[PrintableStruct32 | PrintableStruct64]] = {4: PrintableStruct32, 8: PrintableStruct64}
 
 
-class PrintingStruct32(ctypes.Structure):
-    """struct printing, of 82984 bytes."""
+class RepeatedStruct(ctypes.Structure):
+    """struct repeated, of 64 bytes."""
 
+    key: StructField[int]
+    size: StructField[int]
+    text: StructField[ctypes.Array[ctypes.c_uint8]]
+    _fields_ = (
+        ("key", ctypes.c_uint64),
+        ("size", ctypes.c_uint64),
+        ("text", ctypes.c_uint8 * 48),
+    )
+
+
+class PrintingStruct32(ctypes.Structure):
+    """struct printing, of 83112 bytes."""
+
+    time: StructField[RepeatedStruct]
+    thread: StructField[RepeatedStruct]
     types: StructField[int]
     layouts: StructField[int]
     error_names: StructField[int]
@@ -701,6 +719,8 @@ class PrintingStruct32(ctypes.Structure):
     printable: StructField[PrintableStruct32]
     text: StructField[ctypes.Array[ctypes.c_uint8]]
     _fields_ = (
+        ("time", RepeatedStruct),
+        ("thread", RepeatedStruct),
         ("types", ctypes.c_uint32),
         ("layouts", ctypes.c_uint32),
         ("error_names", ctypes.c_uint32),
@@ -716,8 +736,10 @@ class PrintingStruct32(ctypes.Structure):
 
 
 class PrintingStruct64(ctypes.Structure):
-    """struct printing, of 100424 bytes."""
+    """struct printing, of 100552 bytes."""
 
+    time: StructField[RepeatedStruct]
+    thread: StructField[RepeatedStruct]
     types: StructField[int]
     layouts: StructField[int]
     error_names: StructField[int]
@@ -730,6 +752,8 @@ class PrintingStruct64(ctypes.Structure):
     printable: StructField[PrintableStruct64]
     text: StructField[ctypes.Array[ctypes.c_uint8]]
     _fields_ = (
+        ("time", RepeatedStruct),
+        ("thread", RepeatedStruct),
         ("types", ctypes.c_uint64),
         ("layouts", ctypes.c_uint64),
         ("error_names", ctypes.c_uint64),

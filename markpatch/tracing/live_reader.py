@@ -48,9 +48,9 @@ class LiveReader:
             return
         self._has_final_round = has_ended()
         self._next_round_time = time.monotonic() + _ROUND_INTERVAL
-        if self._spool is None:
+        if self._spool is None or self._has_final_round:  # After the final round, the rings need no more space.
             self._reader.add(self._rings.next_round(self._has_final_round))
-        elif not self._spool.is_full or self._reader.is_idle or self._has_final_round:
+        elif not self._spool.is_full or self._reader.is_idle:
             self._reader.add(self._spool.store(self._rings.next_round(self._has_final_round)))
         self._catalog.refresh()
 

@@ -30,16 +30,16 @@ from markpatch.tracing.events.rounds import Round
 from markpatch.tracing.events.stacks import StackNames
 from markpatch.tracing.live_reader import LiveReader
 from markpatch.tracing.query import Query
-from markpatch.tracing.trace import Trace
+from markpatch.tracing.trace import Backlog, Trace
 
 if TYPE_CHECKING:
     from markpatch.tracing.control.channel_backend import ChannelBackend
 
 _SECONDS_FOR_MONITOR = 0.05  # Reading waits this long for a busy monitor, which has a process waiting.
 _SECONDS_FOR_RUNTIMES = 1.5  # A runtime gets this long to leave the trace. It checks for the end twice a second.
-# The first rings of a spooled trace have this size. It lasts 0.2 s at ten million events a second, and a busy machine
-# can hold the tool up for half that.
-_SPOOLED_RING_SIZE = 64 << 20
+# Unless the backlog is small, the first rings have this size. It lasts 0.2 s at ten million events a second, and a busy
+# machine can hold the tool up for half that.
+_LARGE_RING_SIZE = 64 << 20
 _MOST_NAMES_SHOWN = 4
 _DAMAGE = "the program has overwritten part of the trace buffers; the events there are lost, and not counted"
 
@@ -54,10 +54,9 @@ class LiveTrace(Trace):
         threads: int,
         module_cache: ModuleCache,
         screening: Screening,
-        spooled: bool,
+        backlog: Backlog,
     ) -> None:
-        """A `spooled` trace empties the rings even while nobody takes its events, as `stat` and `record` need."""
-        buffers = _new_buffers(query, buffer_size, threads, spooled)
+        buffers = _new_buffers(query, buffer_size, threads, backlog)
         stack_names = StackNames(query.shows_lines)
         self.query = query
         self.catalog = Catalog(buffers, stack_names)
@@ -65,7 +64,7 @@ class LiveTrace(Trace):
         self.has_stacks = query.stack
         self._buffers = buffers
         self._rings = RingSource(buffers, has_condition=query.condition is not None)
-        self._spooled = spooled
+        self._spooled = backlog is Backlog.SPOOLED
         self._module_cache = module_cache
 
         notices = self._notices = Notices(self.notices)
@@ -253,10 +252,11 @@ class LiveTrace(Trace):
             self._rings.rest()
 
 
-def _new_buffers(query: Query, size: int | None, threads: int, spooled: bool) -> Buffers:
+def _new_buffers(query: Query, size: int | None, threads: int, backlog: Backlog) -> Buffers:
     """Make a trace's shared file, with the configuration that recorders read from it."""
     if size is None:
-        buffers = Buffers(query.patterns, _SPOOLED_RING_SIZE if spooled else DEFAULT_SIZE, threads, DEFAULT_SIZE)
+        first_size = DEFAULT_SIZE if backlog is Backlog.SMALL else _LARGE_RING_SIZE
+        buffers = Buffers(query.patterns, first_size, threads, DEFAULT_SIZE)
     else:
         buffers = Buffers(query.patterns, size, threads)
     steps = list(query.condition.steps(query.value_numbers)) if query.condition else []

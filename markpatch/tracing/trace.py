@@ -1,6 +1,7 @@
 """The base class of a live trace (session.py) and of the replay of a recording (recording/replay.py)."""
 
 import abc
+import enum
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Self
@@ -18,6 +19,14 @@ if TYPE_CHECKING:
 
 _FORGOTTEN = f"more than {MOST_SPANS_AT_ONCE} spans were open at once, so --where has left out the ends of the oldest"
 _DOUBTED = f"--where has kept events that it could not judge, as a string is cut after {TRACE_MAX_STRING} bytes"
+
+
+class Backlog(enum.Enum):
+    """How many events of a live trace can wait to be taken. More of them outlast a longer burst, but come later."""
+
+    SMALL = enum.auto()  # as many as the default rings hold
+    LARGE = enum.auto()  # The first rings are larger.
+    SPOOLED = enum.auto()  # Those are also emptied while nobody takes events, into memory and then a temporary file.
 
 
 class Trace(abc.ABC):

@@ -42,6 +42,7 @@ ON_DEMAND = (
 NOT_FOR_ATTACHING = "markpatch.targets.process.launch", "markpatch.targets.process.ptrace.exec_hold", "shlex"
 NOT_FOR_ATTACHING += ("markpatch.elf.link_map",)
 NOT_FOR_PRINTING = "markpatch.tracing.recording"
+FOR_A_FLOOD = "markpatch.tracing.output.background"
 FOR_SOME_PROBES = (
     "queue",
     "markpatch.analysis.plt",
@@ -84,7 +85,7 @@ def test_below_the_verbs_a_function_imports_only_what_is_listed():
     late = {name for path in paths for name in late_imports(path)}
     late.remove("markpatch.targets.process.modules")  # The screening's child imports this, after the fork.
     listed = [*ON_DEMAND, *NOT_FOR_ATTACHING, NOT_FOR_PRINTING, *FOR_SOME_PROBES, *FOR_COMPILING, *NOT_FOR_LIST]
-    assert sorted(late) == among(late, listed)
+    assert sorted(late) == among(late, [*listed, FOR_A_FLOOD])
 
 
 def loaded_by(*arguments):

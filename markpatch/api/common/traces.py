@@ -12,7 +12,7 @@ from markpatch.tracing.events.fields import EventField, no_such_field
 from markpatch.tracing.output.destination import OutputKind, TraceOutput
 from markpatch.tracing.output.files_in_use import TraceSources
 from markpatch.tracing.query import Query
-from markpatch.tracing.trace import Trace
+from markpatch.tracing.trace import Backlog, Trace
 
 if TYPE_CHECKING:
     from markpatch.tracing.session import LiveTrace
@@ -61,10 +61,10 @@ def query_of(patterns: Sequence[str], options: TraceOptions, by: Sequence[EventF
     return Query.of(patterns, functions, where, stack, options.get("count"), options.get("duration"), by, show, args)
 
 
-def replay_or_start(query: Query, options: TraceOptions, spooled: bool) -> Trace:
+def replay_or_start(query: Query, options: TraceOptions, backlog: Backlog) -> Trace:
     """Open the recording that the options name, or else start a live trace."""
     if (path := options.get("input")) is None:
-        return start_live(query, options, spooled)
+        return start_live(query, options, backlog)
     if options.get("command") is not None or options.get("pid") or options.get("children"):
         raise MarkpatchError("a recording takes the place of --pid and of a command; give one of them")
     from markpatch.tracing.recording.replay import Replay
@@ -82,7 +82,7 @@ def _pids(options: TraceOptions) -> list[int]:
     return [pid] if isinstance(pid, int) else list(pid or ())
 
 
-def start_live(query: Query, options: TraceOptions, spooled: bool) -> "LiveTrace":
+def start_live(query: Query, options: TraceOptions, backlog: Backlog) -> "LiveTrace":
     """Start a live trace of the command or the processes that the options name."""
     command, pids, env = options.get("command"), _pids(options), options.get("env")
     if (command is None) == (not pids):
@@ -100,7 +100,7 @@ def start_live(query: Query, options: TraceOptions, spooled: bool) -> "LiveTrace
 
         module_cache = ModuleCache(options.get("despite_seccomp", False))
         size, threads = options.get("buffer_size"), options.get("threads", DEFAULT_THREADS)
-        live = LiveTrace(query, size, threads, module_cache, screening, spooled)
+        live = LiveTrace(query, size, threads, module_cache, screening, backlog)
         undo.callback(live.close)
         if pids:
             live.start_processes(pids, options.get("children", False), options.get("wait_for_children", True))

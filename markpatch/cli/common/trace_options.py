@@ -52,7 +52,7 @@ def add_trace_options(parser: argparse.ArgumentParser, can_replay: bool = True) 
         "--buffer-size",
         type=_size,
         metavar="BYTES",
-        help="the size of each thread's ring buffer (default: 8M; under stat and record, 64M for the first four)",
+        help="the size of each thread's ring buffer (default: 8M; the first four have 64M, unless trace is on a tty)",
     )
     add(
         "--threads",

@@ -184,6 +184,7 @@ class Ring:
         tail_at = self._tail % self._size
         head_at = tail_at + self.waiting()
         if head_at >= _BUSY_BYTES and self._allocated < min(head_at + ALLOCATED_AHEAD // 2, self._size):
+            self._allocated = max(self._allocated, min(head_at, self._size - 1))  # The thread may have overtaken us.
             self.allocate(head_at + ALLOCATED_AHEAD)
         return os.pread(self.file.descriptor, size, self._data_at + tail_at)
 

@@ -13,6 +13,7 @@ from markpatch.layouts.drain import (
     ERROR_NAMES,
     LONGEST,
     NONE,
+    PART_BARE_DECIMAL,
     PART_LONG,
     WIDEST,
     EventStruct,
@@ -31,6 +32,7 @@ EVENT = struct_of(EventStruct)  # its size, its entry in the catalog, the time, 
 NULL_STRING, CUT_STRING = TRACE_NULL_STRING, TRACE_CUT_STRING  # CUT_STRING is added to a truncated one's length
 
 _LABEL = struct.Struct("<QII")  # struct label
+_PLAIN_BYTES = bytes(range(0x20, 0x7F)).translate(None, delete=b'"\\')
 _NAMES = dict(errno.errorcode) | {
     errno.EDEADLK: "EDEADLK",
     errno.EOPNOTSUPP: "EOPNOTSUPP",
@@ -87,7 +89,23 @@ def packed_event_type(name: str, format: str, codes: str, value_count: int, name
         for text, conversion in _parts(named.format):
             labels = by_index.get(conversion.value.number, ()) if conversion else ()
             parts.append(FormatPart(text, _packed(conversion), labels))
+    for part in parts:
+        part.conversion.flags |= PART_BARE_DECIMAL * _is_bare_decimal(part, codes[:value_count])
     return packed_parts(f"{printable(name)}: ".encode(), codes, value_count, parts)
+
+
+def _is_bare_decimal(part: FormatPart, codes: str) -> bool:
+    """Return whether a conversion is like a bare %d or %lu of an integer. Most are, and the drain has a short way."""
+    own = part.conversion
+    has_amounts = own.width or not own.precision == own.width_value == own.precision_value == NONE
+    is_integer = 0 <= own.value < len(codes) and codes[own.value] not in "sd?"
+    return chr(own.letter) in "diu" and is_integer and not (own.flags & ~PART_LONG or has_amounts or part.labels)
+
+
+def _is_plain(part: FormatPart) -> bool:
+    """Return whether a part gives only printable ASCII other than quotes and backslashes, whatever its value."""
+    fixed = part.text + b"".join(label for _, label in part.labels)
+    return chr(part.conversion.letter) not in "csm" and not fixed.translate(None, delete=_PLAIN_BYTES)
 
 
 def packed_parts(name: bytes, codes: str, value_count: int, parts: list[FormatPart]) -> bytes:
@@ -95,6 +113,7 @@ def packed_parts(name: bytes, codes: str, value_count: int, parts: list[FormatPa
     texts = Texts(ctypes.sizeof(EventTypeStruct) + ctypes.sizeof(PartStruct) * len(parts))
     header = EventTypeStruct(count=len(codes), arguments=value_count, strings=codes.count("s"), part_count=len(parts))
     header.codes_at, header.name_at, header.name_size = texts.add(codes.encode()), texts.add(name), len(name)
+    header.is_plain = all(map(_is_plain, parts))
     packed = [bytes(header)]
     for text, part, labels in parts:
         part.text_at, part.text_size = texts.add(text), len(text)

@@ -17,6 +17,7 @@ from markpatch.tracing.output.files_in_use import (
     process_printing_to,
     why_needed,
 )
+from markpatch.tracing.trace import Backlog
 
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
 _PRIVATE = 0o600
@@ -51,6 +52,20 @@ class TraceOutput(contextlib.ExitStack):
                 self.push(self._clean_up)
                 self._open(path)
             undo.pop_all()
+
+    @property
+    def backlog(self) -> Backlog:
+        """How many events should be able to wait for this output.
+
+        A file takes them at a steady rate, so all can. The reader of a pipe may be slow, and a terminal is watched.
+        """
+        try:
+            mode = os.fstat(self._stream.fileno()).st_mode
+        except (OSError, ValueError):  # A Python caller may have put any object there.
+            return Backlog.SMALL
+        if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+            return Backlog.LARGE
+        return Backlog.SMALL if self._stream.isatty() else Backlog.SPOOLED
 
     @contextlib.contextmanager
     def kept_from_command(self) -> Iterator[None]:
@@ -156,7 +171,8 @@ class TraceOutput(contextlib.ExitStack):
                 _replace(os.path.realpath(path), descriptor)
         with contextlib.suppress(PermissionError):  # Some file systems, such as FAT, have no modes.
             self._make_private()
-        os.ftruncate(descriptor, 0)
+        if os.fstat(descriptor).st_size:  # Closing a file that has been truncated makes ext4 start to write it out.
+            os.ftruncate(descriptor, 0)
 
     def _make_private(self) -> None:
         mode = os.fstat(self._stream.fileno()).st_mode

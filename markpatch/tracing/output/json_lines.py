@@ -59,9 +59,10 @@ def _place(letter: int, value: int = 0) -> FormatPart:
 
 
 def _line_pieces(event_type: EventType, has_stacks: bool) -> Iterator[_Piece]:
-    yield from (f'{{"schema":{SCHEMA},', _place(JSON_HEAD), f',"marker":{json.dumps(event_type.name)},"args":')
+    yield from (f'{{"schema":{SCHEMA},"time_ns":', _place(JSON_HEAD))
+    yield f',"marker":{json.dumps(event_type.name)},"args":'
     yield from _value_pieces([_place(JSON_ARGUMENT, index) for index in range(event_type.argument_count)])
-    yield from (',"text":', _place(JSON_TEXT))
+    yield from (',"text":"', _place(JSON_TEXT), '"')
     if event_type.named:
         fields = nested((event_type.fields[index].path, _field_place(event_type, index)) for index in event_type.named)
         yield ',"fields":'

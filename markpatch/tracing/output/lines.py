@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from markpatch.layouts.drain import CHARACTERS_IN_PAGE, PRINTED, PRINTING_NEEDS_PAGE
 from markpatch.names import printable
@@ -16,6 +16,10 @@ from markpatch.tracing.events.event_types import EventTypes
 from markpatch.tracing.events.frame_texts import FrameTexts
 from markpatch.tracing.events.text import ERRNO_NAMES
 
+if TYPE_CHECKING:
+    from markpatch.tracing.output.background import BackgroundWork
+
+_FLOOD = 64 << 10  # Once this many bytes of events have come together, a second thread writes them to a file.
 _CHUNK = 256 << 10  # This many bytes are written at once. They are then still in the processor's cache.
 
 
@@ -26,7 +30,7 @@ class Writer:
         self._stream, self._has_stacks = stream, has_stacks
 
     def write(self, batch: Batch) -> None:
-        """Write the events and flush."""
+        """Write the events and flush. After a flood of them, that may go on after this has returned."""
         raise NotImplementedError
 
     def rest(self) -> None:
@@ -35,6 +39,9 @@ class Writer:
     def close(self, dropped: int) -> None:
         """Finish the output. Only a timeline has a place for the number of events that were lost."""
         self._stream.flush()
+
+    def leave_stream(self) -> None:
+        """Stop using the stream. Call this last, also after an error."""
 
     def _send(self, text: str) -> None:
         self._stream.write(text)
@@ -52,16 +59,45 @@ class PrintingWriter(Writer):
         self._job = PrintingStruct(error_names=ctypes.addressof(ERRNO_NAMES), capacity=_CHUNK)
         self._job.frames = self._frames.address if self._frames else 0
         self._event_types: EventTypes | None = None
+        self._is_file = stream.seekable()  # Nothing could interrupt another thread that waited for a pipe's reader.
+        self._background: BackgroundWork | None = None
+
+    def rest(self) -> None:
+        self._wait()
+
+    def close(self, dropped: int) -> None:
+        self._wait()
+        super().close(dropped)
+
+    def leave_stream(self) -> None:
+        if self._background:
+            self._background.close()
+
+    def _wait(self) -> None:
+        """Wait until all is written. Until then the job may learn of new event types, but nothing else may change."""
+        if self._background:
+            self._background.wait()
 
     def _learn(self, batch: Batch) -> None:
         """Tell the drain what it needs to know for the events of a batch."""
         self._event_types = batch.event_types  # This keeps them for as long as the drain has their address.
         self._job.types = ctypes.addressof(batch.event_types.packed)
         if self._frames:
+            self._wait()
             self._frames.learn(batch)
 
     def _print(self, print_some: Callable[[object], int], items: bytes) -> None:
         """Have a function of the drain write the lines of some events or rows, and flush."""
+        if self._background is None and self._is_file and len(items) >= _FLOOD:
+            from markpatch.tracing.output.background import BackgroundWork
+
+            self._background = BackgroundWork()
+        if self._background:
+            self._background.add(functools.partial(self._print_now, print_some, items))
+        else:
+            self._print_now(print_some, items)
+
+    def _print_now(self, print_some: Callable[[object], int], items: bytes) -> None:
         job = self._job
         job.next = address_of(items)
         job.end = job.next + len(items)

@@ -35,21 +35,25 @@ class TreeWriter(PrintingWriter):
     def write(self, batch: Batch) -> None:
         self._learn(batch)
         for entry, name in self._pairer.learn_roles(batch.event_types):
+            self._wait()  # This may replace a name that is being written.
             self._span_names[entry] = printable(name).encode()
         check_memory(drain().drain_queue_steps(self._tree, batch.event_types.packed, batch.data, len(batch)))
         self._waiting_count += len(batch)
         if self._is_in_order or self._waiting_count >= MOST_WAITING:
             self._waiting_count = 0
-            self._draw(drain().drain_take_steps)
+            check_memory(drain().drain_take_steps(self._tree))
+            self._print_rows()
 
     def rest(self) -> None:
-        self._draw(drain().drain_show_opening)  # So a call that hangs is seen.
+        check_memory(drain().drain_show_opening(self._tree))  # So a call that hangs is seen.
+        self._print_rows()
+        super().rest()
 
     def close(self, dropped: int) -> None:
-        self._draw(drain().drain_end_tree)
+        check_memory(drain().drain_end_tree(self._tree))
+        self._print_rows()
+        super().close(dropped)
 
-    def _draw(self, add_rows: Callable[[int], bool]) -> None:
-        """Write the rows that a function of the drain adds."""
-        check_memory(add_rows(self._tree))
+    def _print_rows(self) -> None:
         rows, _ = self._rows.take()
         self._print(drain().drain_print_tree, rows)

@@ -95,8 +95,9 @@ def test_a_double_has_the_digits_that_python_gives():
     chance = random.Random(1)
     edges = [base**power for base, most in ((2.0, 1023), (10.0, 308)) for power in range(-most - 15, most + 1)]
     halves = [chance.randrange(-(2**20), 2**20) / 2 ** chance.randrange(24) for _ in range(3000)]
-    values = [*edges, *halves, *(random_real(chance) for _ in range(6000))]
-    events = [Event(0, 1, 1, "m", f"%.{index % 21}f", (value,)) for index, value in enumerate(values)]
+    nines = [(10**digits - 0.5) / 10**point for digits in range(1, 16) for point in range(18)] * 8
+    values = [*edges, *halves, *nines, *(random_real(chance) for _ in range(6000))]
+    events = [Event(0, 1, 1, "m", f"%.{chance.randrange(21)}{chance.choice('fg')}", (value,)) for value in values]
     for event, line in zip(events, lines_of(WRITERS["json"], made_of(events)), strict=True):
         record = json.loads(line, parse_float=str)
         assert record["args"] == [repr(event.args[0])]
