@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from support import recorded_sites
 from support.kernels import (
     KERNELS,
     LIVE_PROGRAMS,
@@ -12,7 +13,7 @@ from support.kernels import (
     run_scenes,
 )
 from support.patched_calls import EARLY_RETURN
-from support.tools import ARM_ISAS, FIXTURES
+from support.tools import ARM_ISAS, FIXTURES, build_text
 from support.values import build_with_generated_values
 
 import markpatch
@@ -27,7 +28,7 @@ SCENES = """switching running_and_loading tracing counting_calls unwinding block
     tracing_a_flags_function"""
 # Arm and Thumb programs use the same C library and system calls, so most scenes run in only one of the two modes.
 SCENES_BY_ISA = {
-    "aarch64": f"{SCENES} querying_sqlite",
+    "aarch64": f"{SCENES} querying_sqlite recording_in_stubs",
     "arm": """switching tracing unwinding static_unwinding remote_calls dropping_privileges limiting_memory
         comparing_values unwinding_live_patches tracing_patches""",
     "thumb": """switching running_and_loading tracing counting_calls unwinding blocked_calls killing_the_tool
@@ -53,6 +54,7 @@ def guest(tmp_path_factory):
         folder = directory / "tree" / isa
         patches, fixes = [markpatch.Insert("guarded", EARLY_RETURN[isa])], [folder / "patched_fix.o"]
         markpatch.patch(folder / "patched", patches, fixes=fixes, output=folder / "patched.fixed")
+    build_text(directory / "tree/aarch64", recorded_sites.source("aarch64"), "-O2", isa="aarch64", name="sites")
     return directory
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import markpatch
-from support import generated_traces, generated_values, patched_calls
+from support import generated_traces, generated_values, patched_calls, recorded_sites
 from support.generated_programs import generate
 from support.tools import FIXTURES, ROOT, TRIPLES, build, capture, check, lacking, need, with_sdt
 from support.wheels import release_wheel
@@ -220,7 +220,7 @@ def run_scenes(kernel, directory, scenes, processors=1):
     guest = kernel._replace(processors=processors, megabytes=1024)
     if processors == 1:
         guest = guest._replace(machine=f"{guest.machine} {_COUNTED_TIME}")
-    helpers = generated_traces, generated_values, patched_calls
+    helpers = generated_traces, generated_values, patched_calls, recorded_sites
     output = guest.boot(directory, script, *GUEST_SOURCES.glob("*.py"), *(it.__file__ for it in helpers)).output
     print(*output, sep="\n")
     passed = [tuple(line.split()[1:3]) for line in output if line.startswith("passed ")]
