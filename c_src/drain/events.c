@@ -111,6 +111,30 @@ static void sink(struct lane *heap, size_t count)
     }
 }
 
+/* Appends the events of the earliest lane to the output, up to a time. Returns false if the output is full. */
+static bool take_from_lane(struct merging *job, uint64_t until_ns, char *out)
+{
+    const struct event *next = job->lanes->next, *end = job->lanes->end;
+    uint64_t latest = job->latest;
+    uint32_t written = job->written, count = job->count, capacity = job->capacity;
+
+    for (; next < end && next->time_ns <= until_ns && next->size <= capacity - written; count++) {
+        struct event *event = (struct event *)(void *)(out + written);
+        uint32_t size = next->size;
+
+        latest = next->time_ns > latest ? next->time_ns : latest;
+        copy_words(event, next, size);
+        event->time_ns = latest;
+        written += size;
+        next = (const struct event *)(const void *)((const char *)next + size);
+    }
+    job->lanes->next = next;
+    job->latest = latest;
+    job->written = written;
+    job->count = count;
+    return next == end || next->time_ns > until_ns;
+}
+
 /* Appends the lanes' events to the output in order, up to a time. Returns why it stopped.
  *
  * It stops as soon as a lane is empty, since that thread's next event may be the earliest. An event that comes too late
@@ -120,15 +144,13 @@ DRAIN_PUBLIC int drain_merge(struct merging *job, uint64_t horizon, char *out)
     struct lane *earliest = job->lanes;
 
     while (job->lane_count && earliest->next->time_ns <= horizon) {
-        struct event *event = (struct event *)(void *)(out + job->written);
+        uint64_t until_ns = horizon; /* or the turn of another lane, which is a child in the heap */
 
-        if (earliest->next->size > job->capacity - job->written)
+        for (size_t child = 1; child <= 2 && child < job->lane_count; child++)
+            until_ns = earliest[child].next->time_ns < until_ns ? earliest[child].next->time_ns : until_ns;
+        if (!take_from_lane(job, until_ns, out))
             return MERGE_FILLED_OUTPUT;
-        copy_words(event, earliest->next, earliest->next->size);
-        job->latest = event->time_ns = event->time_ns > job->latest ? event->time_ns : job->latest;
-        job->written += event->size;
-        job->count++;
-        if ((earliest->next = next_event(earliest->next)) == earliest->end) {
+        if (earliest->next == earliest->end) {
             job->emptied = earliest->end;
             *earliest = job->lanes[--job->lane_count];
             sink(job->lanes, job->lane_count);
