@@ -9,10 +9,13 @@ from support.tracing import WRITERS
 from fuzzing.mutation import mutate
 from markpatch.tracing.events.entry_values import EntryValues
 from markpatch.tracing.events.event_types import HEADER
+from markpatch.tracing.events.fields import field_named
 from markpatch.tracing.events.text import EVENT
 from markpatch.tracing.filter.parser import parse_where
 from markpatch.tracing.filter.selection import Selection
 from markpatch.tracing.output.tree import TreeWriter
+from markpatch.tracing.recording.encoder import EventEncoder
+from markpatch.tracing.statistics.tally import Tally
 
 
 def _damaged(chance, batch):
@@ -39,8 +42,20 @@ def _write_each_format(batches, has_stacks, is_in_order):
     assert len(list(map(json.loads, lines.getvalue().splitlines()))) == sum(map(len, batches))
 
 
+def _count_and_encode(chance, batches, is_in_order):
+    named = {field.name for it in batches[0].event_types.given.values() for field in it.fields if field.path}
+    values = list(map(field_named, ["arg0", "arg1", "ret", "duration", *sorted(filter(str.isidentifier, named))]))
+    by = chance.sample([*values, *map(field_named, ["pid", "tid", "name", "stack"])], chance.randrange(5))
+    tally, encoder = Tally(by, lambda: NAMES, chance.choice(values), is_in_order), EventEncoder()
+    for batch in batches:
+        tally.add(batch)
+        assert bool(list(encoder.blocks(batch, 0))) == bool(batch)
+    tally.finish()
+    assert all(len(row.key) == len(by) for row in tally.rows(None))
+
+
 def filtered_events(_directory):
-    """From events of every kind, some of them damaged, through --where to each kind of output."""
+    """From events of every kind, some of them damaged, through --where to each kind of output and to `stat`."""
 
     def run(chance):
         has_stacks, selection = chance.random() < 0.5, Selection(parse_where(random_condition(chance)), lambda: NAMES)
@@ -49,5 +64,7 @@ def filtered_events(_directory):
         kept = [*map(selection.keep, batches), selection.unfinished(batches[0].event_types, chance.getrandbits(64))]
         _write_each_format(batches, has_stacks, is_in_order=True)
         _write_each_format(kept, has_stacks, is_in_order=False)
+        _count_and_encode(chance, batches, is_in_order=True)
+        _count_and_encode(chance, kept, is_in_order=False)
 
     return lambda chance: [lambda: run(chance)]
