@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from markpatch.analysis.calls import pc_thunk_register
-from markpatch.analysis.evaluation import FOLD
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import FOLD
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Expr, Instruction, Load, Op, Transfer
 

@@ -1,11 +1,11 @@
 """Evaluates one instruction on abstract values, and records its effects on marker slots and memory."""
 
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from markpatch.analysis import conditions
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import (
+    FOLD,
     LOST,
     UNKNOWN,
     UNKNOWN_VALUE,
@@ -24,15 +24,6 @@ from markpatch.analysis.values import (
 )
 from markpatch.arch.neutral import BOUND, FLAGS, SP, Expr, Instruction, Load, Op, Store
 from markpatch.classes import NamedTuple, dataclass, field
-
-FOLD: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "shl": lambda value, bits: value << bits % 64,
-    "or": operator.or_,
-    "and": operator.and_,
-    "xor": operator.xor,
-}
 
 
 class Access(NamedTuple):

@@ -3,9 +3,9 @@
 from markpatch import enums
 from markpatch.analysis.calls import pc_thunk_register
 from markpatch.analysis.clobbers import Clobbers, CodeEntry
-from markpatch.analysis.evaluation import FOLD
 from markpatch.analysis.no_return import NoReturnAnalysis
 from markpatch.analysis.program_analysis import ProgramAnalysis
+from markpatch.analysis.values import FOLD
 from markpatch.arch import ISAS
 from markpatch.arch.code import SCRATCH
 from markpatch.arch.neutral import SP, Expr, Instruction, Load, Transfer

@@ -3,10 +3,20 @@
 A register or stack slot holds a `Value`: a set of possible values, one for each way in which it can have been set.
 """
 
+import operator
 from collections.abc import Callable, Iterable
 
 from markpatch import enums
 from markpatch.classes import NamedTuple
+
+FOLD: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "shl": lambda value, bits: value << bits % 64,
+    "or": operator.or_,
+    "and": operator.and_,
+    "xor": operator.xor,
+}
 
 
 class Slot(NamedTuple):

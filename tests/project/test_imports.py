@@ -138,3 +138,12 @@ def test_attaching_loads_nothing_that_starts_a_command(program):
     assert among(loaded, [*NOT_FOR_ATTACHING, NOT_FOR_PRINTING, "inspect", "socket"]) == []
     if resources._is_built_from_these_sources():  # Otherwise a compiler is looked for.
         assert among(loaded, FOR_COMPILING) == []
+
+
+def test_a_wrapper_in_a_file_loads_nothing_that_traces(program, tmp_path):
+    (source := tmp_path / "fix.c").write_text("int __wrap_work(int n) { return n; }")
+    fix = build(tmp_path / "fix.o", source, "-O2", "-g0", "-c", "-fPIC")
+    loaded = loaded_by("patch", program, "--with", fix, "-o", tmp_path / "out")
+    assert (tmp_path / "out").exists()
+    unused = "markpatch.tracing", "markpatch.targets.process", "markpatch.targets.objects", "markpatch.arch.threads"
+    assert among(loaded, [*unused, *FOREIGN_CODE, "markpatch.probes.probe", "lief", "keystone", "capstone"]) == []
