@@ -51,7 +51,7 @@ class LiveReader:
         if self._spool is None or self._has_final_round:  # After the final round, the rings need no more space.
             self._reader.add(self._rings.next_round(self._has_final_round))
         elif not self._spool.is_full or self._reader.is_idle:
-            self._reader.add(self._spool.store(self._rings.next_round(self._has_final_round)))
+            self._reader.add(self._spool.store(self._rings.next_round(is_final=False), has_ended))
         self._catalog.refresh()
 
     def next_batch(self) -> Batch:

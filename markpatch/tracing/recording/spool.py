@@ -1,13 +1,14 @@
 """Holds the records that the reader has not got to yet, so that a burst of events need not wait in the rings."""
 
 import contextlib
+import itertools
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 from markpatch.classes import NamedTuple
-from markpatch.tracing.events.rounds import NewRecords, Piece, Producer, Round
+from markpatch.tracing.events.rounds import LARGEST_PIECE, NewRecords, Piece, Producer, Round
 from markpatch.tracing.recording.file_format import RecordedBlock, packed, piece_block, piece_in, unpacked
 
 # The spool packs new pieces once it holds _UNPACKED bytes, and writes them to a file once it holds _IN_MEMORY bytes.
@@ -39,12 +40,18 @@ class Spool:
         """Whether records should be left in the rings for now."""
         return self._bytes_in_memory > _IN_MEMORY and (self._has_write_failed or self._file_size > _ON_DISK)
 
-    def store(self, round: Round) -> Round:
-        """Take all the pieces of a round now, even if the spool is full. Return a round that gets them from here."""
-        records = []
+    def store(self, round: Round, has_ended: Callable[[], bool] = lambda: False) -> Round:
+        """Take all the pieces of a round now, even if the spool is full. Return a round that gets them from here.
+
+        In a long round it asks whether recording `has_ended`. If so, the rings need no space, and it leaves the rest.
+        """
+        records, is_needed = [], True
         for producer, pieces in round.records:
-            stored = [self._put(producer, piece) for piece in pieces]
-            records.append(NewRecords(producer, self._take_each(deque(stored))))
+            stored = deque[_StoredPiece]()
+            while is_needed and (piece := next(pieces, None)):
+                stored.append(self._put(producer, piece))
+                is_needed = piece.size < LARGEST_PIECE or not has_ended()
+            records.append(NewRecords(producer, itertools.chain(self._take_each(stored), pieces)))
         return Round(records, round.horizon_ns)
 
     def close(self) -> None:

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import os
 import signal
-from pathlib import Path
 
 from markpatch.targets.process.procfs.maps import status_of
 
@@ -26,7 +25,7 @@ def ignored_by_caller() -> frozenset[signal.Signals]:
         return frozenset(number for number in _HIDDEN_BY_PYTHON if number.name in noted)
     # Without the launcher, as under `python -m markpatch`, only a shell is known to pass on what it ignores.
     with contextlib.suppress(OSError, KeyError):
-        if Path(f"/proc/{os.getppid()}/exe").readlink().name in _SHELLS:
+        if os.path.basename(os.readlink(f"/proc/{os.getppid()}/exe")) in _SHELLS:
             mask = int(status_of(os.getppid())["SigIgn"], 16)
             return frozenset(number for number in _HIDDEN_BY_PYTHON if mask >> number - 1 & 1)
     return frozenset()
