@@ -135,6 +135,29 @@ static bool take_from_lane(struct merging *job, uint64_t until_ns, char *out)
     return next == end || next->time_ns > until_ns;
 }
 
+/* Appends the events of the only lane with one copy: those up to a time that fit, but never the lane's last.
+ *
+ * A lane is in order, so if its first event is not late, none is. */
+static void copy_only_lane(struct merging *job, uint64_t horizon, char *out)
+{
+    const struct event *first = job->lanes->next, *event = first, *end = job->lanes->end;
+    size_t space = job->capacity - job->written, size = 0, count = 0;
+    uint64_t latest = job->latest;
+
+    if (first->time_ns < latest)
+        return;
+    for (; event->time_ns <= horizon && event->size <= space - size && next_event(event) != end; count++) {
+        latest = event->time_ns;
+        size += event->size;
+        event = next_event(event);
+    }
+    memcpy(out + job->written, first, size);
+    job->lanes->next = event;
+    job->latest = latest;
+    job->written += (uint32_t)size;
+    job->count += (uint32_t)count;
+}
+
 /* Appends the lanes' events to the output in order, up to a time. Returns why it stopped.
  *
  * It stops as soon as a lane is empty, since that thread's next event may be the earliest. An event that comes too late
@@ -143,6 +166,8 @@ DRAIN_PUBLIC int drain_merge(struct merging *job, uint64_t horizon, char *out)
 {
     struct lane *earliest = job->lanes;
 
+    if (job->lane_count == 1)
+        copy_only_lane(job, horizon, out);
     while (job->lane_count && earliest->next->time_ns <= horizon) {
         uint64_t until_ns = horizon; /* or the turn of another lane, which is a child in the heap */
 
