@@ -19,5 +19,5 @@ def trace(*patterns: str, **options: Unpack[TraceOptions]) -> Trace:
 def start_trace(patterns: Sequence[str], options: TraceOptions, backlog: Backlog) -> Trace:
     """Do as `trace`, with a choice of how many events can wait."""
     events = replay_or_start(query_of(patterns, options), options, backlog)
-    events.repeats_entry_values = True
+    events.repeats_entry_values = events.clamps_times = True
     return events

@@ -24,11 +24,11 @@ class LiveReader:
     hits. With a spool, the rings are emptied at the speed of a copy, and the records wait there.
     """
 
-    def __init__(self, rings: RingSource, catalog: Catalog, spooled: bool) -> None:
+    def __init__(self, rings: RingSource, catalog: Catalog, spooled: bool, clamps_times: bool) -> None:
+        """`clamps_times` is as in Trace. Without a spool it is needed, or such an event would block its ring."""
         self._rings, self._catalog = rings, catalog
         self._spool = _new_spool() if spooled else None
-        # Without a spool, an event with a time in the future would block its ring until that time came.
-        self._reader = EventReader(catalog) if spooled else EventReader(catalog, _latest_possible_time)
+        self._reader = EventReader(catalog, _latest_possible_time) if clamps_times else EventReader(catalog)
         self._next_round_time = 0.0
         self._has_final_round = False
 

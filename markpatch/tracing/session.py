@@ -230,7 +230,7 @@ class LiveTrace(Trace):
         return self._detached
 
     def _all_batches(self) -> Iterator[Batch]:
-        with contextlib.closing(LiveReader(self._rings, self.catalog, self._spooled)) as reader:
+        with contextlib.closing(LiveReader(self._rings, self.catalog, self._spooled, self.clamps_times)) as reader:
             while self._final_dropped is None and not reader.is_finished:
                 reader.poll(self._detach_if_over)
                 with self._monitor.paused(_SECONDS_FOR_MONITOR):

@@ -38,6 +38,7 @@ class Trace(abc.ABC):
         self.pids: list[int] = []
         self.has_stacks = False
         self.repeats_entry_values = False  # Set this before reading, for a return to have its entry's named values too.
+        self.clamps_times = False  # Set this before reading, for an event with a time in the future to come now.
         self.keeps_gaps = False  # Set this before reading `packed_batches`, if their events are to be paired.
         # Otherwise a span's first event may come late, just before its last.
         self.is_in_order = selection is None or not selection.may_hold_back

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from markpatch.tracing.events.rounds import NewRecords, Piece, Producer, Round
+from markpatch.tracing.events.rounds import LARGEST_PIECE, NewRecords, Piece, Producer, Round
 from markpatch.tracing.recording import spool
 from markpatch.tracing.recording.file_format import PIECE, BlockKind, RecordedBlock, packed, unpacked
 
@@ -53,3 +53,12 @@ def test_the_spool_keeps_its_order_as_it_packs_and_spills(monkeypatch):
     (stored,) = queue.store(Round([NewRecords(Producer(1, 2, 3), iter(pieces))], 0)).records
     assert queue._file
     assert (list(stored.pieces), queue._file, queue._bytes_in_memory) == (pieces, None, 0)
+
+
+def test_the_spool_leaves_the_rest_of_a_round_once_recording_has_ended():
+    pieces = [Piece(bytes([number]) * 8, LARGEST_PIECE, True) for number in range(6)]
+    untaken, has_ended = list(pieces), iter([False, True]).__next__
+    threads = [NewRecords(Producer(tid, 1, tid), (untaken.pop(0) for _ in range(3))) for tid in (1, 2)]
+    stored = spool.Spool().store(Round(threads, 0), has_ended)
+    assert untaken == pieces[2:]
+    assert [piece for _, own in stored.records for piece in own] == pieces
