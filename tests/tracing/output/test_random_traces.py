@@ -125,6 +125,15 @@ def test_the_longest_lines_are_whole(kind):
     assert events[5].text.endswith("x-92233720")
 
 
+@pytest.mark.parametrize("kind", ["text", "json"])
+def test_a_text_of_numbers_is_cut_at_the_same_limit(kind):
+    """It needs no escapes, and so is written straight to the output."""
+    formats = ["%1$4096d" * 15 + "x" * extra + "%1$d" for extra in range(4084, 4098)]
+    lines = lines_of(WRITERS[kind], made_of([Event(0, 1, 1, "m", format, (-123456789,)) for format in formats]))
+    texts = [json.loads(line)["text"] if kind == "json" else line.partition(": ")[2] for line in lines]
+    assert texts == [(format.replace("1$", "") % (16 * (-123456789,)))[:65536] for format in formats]
+
+
 def test_damaged_events_under_the_sanitizers(tmp_path):
     """`make fuzz` does the same with more seeds."""
     flags = "-O1", "-g", "-shared", "-fPIC", "-fno-strict-aliasing", "-fsanitize=address,undefined"
