@@ -37,7 +37,8 @@ def _write_each_format(batches, has_stacks, is_in_order):
             writer.write(joined)
         tree_writer.write(batch)
         tree_writer.rest()
-    tree_writer.close(0)
+    for writer in *writers, tree_writer:
+        writer.close(0)
     assert (text.getvalue() + tree.getvalue()).replace("\n", "").isprintable()
     assert len(list(map(json.loads, lines.getvalue().splitlines()))) == sum(map(len, batches))
 

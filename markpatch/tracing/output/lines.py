@@ -41,7 +41,7 @@ class Writer:
         self._stream.flush()
 
     def leave_stream(self) -> None:
-        """Stop using the stream. Call this last, also after an error."""
+        """Stop using the stream. Call this if an error keeps you from calling `close`."""
 
     def _send(self, text: str) -> None:
         self._stream.write(text)
@@ -67,11 +67,13 @@ class PrintingWriter(Writer):
 
     def close(self, dropped: int) -> None:
         self._wait()
+        self.leave_stream()
         super().close(dropped)
 
     def leave_stream(self) -> None:
         if self._background:
             self._background.close()
+            self._background = None
 
     def _wait(self) -> None:
         """Wait until all is written. Until then the job may learn of new event types, but nothing else may change."""
