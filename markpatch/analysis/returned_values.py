@@ -8,7 +8,7 @@ from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import FOLD
 from markpatch.arch import ISAS
 from markpatch.arch.code import SCRATCH
-from markpatch.arch.neutral import SP, Expr, Instruction, Load, Transfer
+from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Transfer
 from markpatch.classes import dataclass
 
 _MOST_STEPS = 2000
@@ -129,8 +129,12 @@ def _with(state: KnownValues, changes: dict[str | int, Held], has_effects: bool 
 
 
 def _after(instruction: Instruction, state: KnownValues) -> KnownValues:
-    changes: dict[str | int, Held] = dict.fromkeys(SCRATCH[instruction.isa].use(instruction).written)
-    changes.update((register, state.value_of(value)) for register, value in instruction.sets)
+    use = SCRATCH[instruction.isa].use(instruction)
+    changes: dict[str | int, Held] = dict.fromkeys(use.written)
+    for register, value in instruction.sets:
+        # A narrow result is set in part of a register, and the rest of that does not count.
+        parts = value.arguments if register in use.restarted and isinstance(value, Op) and value.name == "mix" else ()
+        changes[register] = state.value_of(parts[1] if len(parts) == 2 and parts[0] == register else value)
     addresses = [state.value_of(store.address) for store in instruction.stores]
     for store, address in zip(instruction.stores, addresses, strict=True):
         if isinstance(address, _FrameAddress):

@@ -39,6 +39,7 @@ class CallingConvention(NamedTuple):
     aligns_pairs: bool = False  # a value of two words starts at an even register, or an even word of the stack
     records: RecordPassing = RecordPassing.ON_STACK
     half_floats: tuple[str, ...] = ()  # the halves of `floats`, if a `float` takes just one, and fills any gap
+    result_address: str = ""  # the register for the address of a large result, if that is no argument
 
     def places(self, kinds: Iterable[ArgumentKind], pushed: int) -> Iterator[list[Place]]:
         """Yield the location of each argument at a function's entry, after the function has pushed `pushed` bytes.

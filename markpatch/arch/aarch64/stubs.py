@@ -41,6 +41,7 @@ class _AArch64Stubs(ProbeStubs):
         tuple(f"x{n}" for n in range(8)),
         tuple(f"d{n}" for n in range(8)),
         records=RecordPassing.SMALL_OR_BY_REFERENCE,
+        result_address="x8",
     )
     dwarf_registers: ClassVar = {n: f"x{n}" for n in range(31)} | {31: "sp"} | {64 + n: f"d{n}" for n in range(32)}
     dwarf_preserved = frozenset([*range(19, 30), 31])

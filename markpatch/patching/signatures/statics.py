@@ -19,7 +19,7 @@ from markpatch.dwarf.types import Type
 from markpatch.elf.file import ElfFile
 from markpatch.elf.symbols import STT_FUNC, Symbol
 from markpatch.names import printable
-from markpatch.patching.wrappers.conventions import what_is_dropped
+from markpatch.patching.wrappers.conventions import what_is_dropped, why_result_is_moved
 from markpatch.patching.wrappers.prototypes import declared_prototype, prototype_at
 
 _DEEPEST = 64  # qualifiers, typedefs and arrays around a type
@@ -64,12 +64,12 @@ def _about_variable(analysis: ProgramAnalysis, fix: ElfFile, symbol: Symbol, is_
 def _about_function(analysis: ProgramAnalysis, fix: ElfFile, symbol: Symbol) -> str | None:
     elf = analysis.elf
     entry = CodeEntry(elf.architecture.isa_of_pointer(symbol.value).name, elf.code_address(symbol.value))
-    if prototype_at(elf, *entry):  # Its debug information says whether it was changed.
-        return None
+    reliance = Reliance(analysis, Clobbers(analysis))
+    if described := prototype_at(elf, *entry):  # Its debug information shows any other change.
+        return why_result_is_moved(reliance, entry, described)
     given = next(_entries(fix, Tag.SUBPROGRAM, symbol.name), None)
     if given is None:
         return "clang may have dropped an argument of this static function, and neither file has debug information"
-    reliance = Reliance(analysis, Clobbers(analysis))
     return what_is_dropped(reliance, entry, declared_prototype(given, entry.isa), checked=None)
 
 

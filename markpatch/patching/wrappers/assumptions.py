@@ -44,8 +44,15 @@ class CallerAssumptions:
     def faults(self) -> list[str]:
         """Return each reason why the wrapper would not work as written. Each is a clause of a message."""
         found: list[str] = []
-        checks = self._about_result, self._about_returning, self._about_exceptions, self._about_dropped_calls
-        for check in (*checks, self._about_arguments, self._about_memory):
+        for check in (
+            self._about_result,
+            self._about_float_result,
+            self._about_returning,
+            self._about_exceptions,
+            self._about_dropped_calls,
+            self._about_arguments,
+            self._about_memory,
+        ):
             with contextlib.suppress(UnknownCallersError):
                 found += check()
         return found
@@ -75,12 +82,25 @@ class CallerAssumptions:
         if ends is not None and all(end.at(result) in (value, AfterCall.HARMLESS) for end in ends):
             return
         calls = self._informed_calls()
-        ignoring = [call for call in calls if not self._takes_result(call)]
+        ignoring = [call for call in calls if not self._takes_result(call, Registers([result]))]
         # If the compiler had made use of the result's value, it would have done so for the whole source file.
         if ignoring and (len(ignoring) == len(calls) or not self._knows_source_files):
             what = "one constant" if isinstance(value, int) else "its argument"
             yield (
                 f"it always returns {what}, and the compiler may have built that into {_callers(ignoring)}, where "
+                "the wrapper's result would be ignored"
+            )
+
+    def _about_float_result(self) -> Iterator[str]:
+        """Find that no caller takes a result in vector registers. Their values are not followed, so it may be fixed."""
+        pair = self._pair
+        results = pair.prototype.result_registers if pair.prototype and pair.may_be_by_clang else None
+        if not results or not results <= pair.scratch.vectors or not results & pair.touched_by_wrapper:
+            return
+        calls = self._informed_calls()
+        if calls and not any(self._takes_result(call, results) for call in calls):
+            yield (
+                f"its result is not taken in {_callers(calls)}, where the compiler may have built in a constant, and "
                 "the wrapper's result would be ignored"
             )
 
@@ -90,10 +110,10 @@ class CallerAssumptions:
             return self._result in (pair.prototype.result_registers or ())
         return self._result in pair.reliance.flow.left_for_caller(pair.original)[1]
 
-    def _takes_result(self, call: DirectCall) -> bool:
+    def _takes_result(self, call: DirectCall, registers: Registers) -> bool:
         if call.instruction.transfer is Transfer.JUMP:
             return True
-        uses = self._pair.reliance.uses_after(call, Registers([self._result]))
+        uses = self._pair.reliance.uses_after(call, registers)
         return bool(uses.read or uses.passed or uses.returned or (uses.pushed and self._elf.pointer_size == 4))
 
     def _about_returning(self) -> Iterator[str]:
@@ -142,9 +162,11 @@ class CallerAssumptions:
         """Find callers that may pass anything for an argument which only the wrapper uses."""
         if not self._pair.may_be_by_clang or self._is_replaceable or not self._is_optimized:
             return
-        from markpatch.patching.wrappers.ignored_arguments import ignored_argument
+        from markpatch.patching.wrappers.ignored_arguments import IgnoredArguments
 
-        if (position := ignored_argument(self._pair)) and (calls := self._informed_calls()):
+        if (position := IgnoredArguments(self._pair, self._informed_calls).first()) and (
+            calls := self._informed_calls()
+        ):
             harm = f"clang may pass anything in {_callers(calls)}"
             yield f"it ignores argument {position}, and its wrapper does not; {harm}"
 

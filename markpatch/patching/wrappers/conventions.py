@@ -50,6 +50,8 @@ def what_is_dropped(
     """Say what clang seems to have dropped of a function: any argument or its result, or else one of `checked`."""
     if not (calls := reliance.callers.known_calls_of(function)):
         return None
+    if checked is None and (why := why_result_is_moved(reliance, function, prototype)):
+        return why
     flow, registers, results = reliance.flow, prototype.argument_registers, prototype.result_registers
     uses = flow.uses_from(*function, registers)
     unused = registers - uses.read - uses.pushed - (uses.returned & (results or NO_REGISTERS))
@@ -58,11 +60,22 @@ def what_is_dropped(
         is_set = bool if name in uses.passed else lambda origins: Provenance.UNREAD_WRITE in origins
         if not all(is_set(flow.origins(call.caller, call.instruction, name)) for call in calls):
             return f"clang has dropped an argument that it does not need: not every caller sets {name}"
-    if results and checked is None and not results & flow.left_for_caller(function)[0]:
+    if results and checked is None and not results & flow.left_for_caller(function)[1]:
         own_calls = [call for call in calls if call.instruction.falls_through]
         uses_after = [reliance.uses_after(call, results) for call in own_calls]
         if len(own_calls) == len(calls) and not any(each.inputs | each.returned for each in uses_after):
             return "clang may have dropped its result, which none of its callers takes"
+    return None
+
+
+def why_result_is_moved(reliance: Reliance, function: CodeEntry, prototype: Prototype) -> str | None:
+    """Say so if clang has made the address for a static function's result an argument. No debug information tells."""
+    for name in prototype.result_address:
+        uses, calls = reliance.flow.uses_from(*function, Registers([name])), reliance.callers.known_calls_of(function)
+        origins = (reliance.flow.origins(call.caller, call.instruction, name) for call in calls)
+        is_handed_on = uses.passed and all(Provenance.UNREAD_WRITE in each for each in origins)
+        if calls and not (uses.read or uses.pushed or is_handed_on):
+            return f"clang has moved the address for its result from {name} to among its arguments"
     return None
 
 

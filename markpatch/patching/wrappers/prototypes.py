@@ -26,8 +26,10 @@ class Prototype(NamedTuple):
     stack_size: int | None  # at least that of the arguments on the stack; None if it takes `...`
     result_registers: Registers | None
     has_hidden_pointer: bool
+    result_address: Registers  # where the address for its result is, if it has one that is not among the arguments
     has_floats: bool  # as arguments or as the result
     located_in: Registers  # the registers in which the debug information has parameters at the function's entry
+    unlocated: frozenset[int]  # the positions, from 1, of the parameters that it has nowhere
     is_by_gcc: bool
     is_from_lto: bool  # whether gcc has generated its code at link time
     is_unoptimized: bool
@@ -57,6 +59,7 @@ def _prototype_of(function: Entry, isa: IsaName, address: int) -> Prototype:
     types = [Type(declared.reference(At.TYPE), word) for declared, _ in parameters_of(function)]
     result = Type(function.reference(At.TYPE), word)
     hidden, kinds = hidden_kinds(function, convention), parameter_kinds(function, convention)
+    returned = result_kind(function, convention) if result.category is Category.RECORD else None
     known = [] if hidden is None else hidden + kinds
     places = list(convention.places(known, 0))
     registers = " ".join(place.name for own in places for place in own if isinstance(place, Register))
@@ -73,8 +76,14 @@ def _prototype_of(function: Entry, isa: IsaName, address: int) -> Prototype:
         None if is_variadic(function) else stack_size,
         _result_registers(function, result, convention, isa),
         bool(hidden),
+        scratch.named_in(convention.result_address) if returned and returned.is_by_reference else NO_REGISTERS,
         any(each.category is Category.FLOAT for each in (result, *types)),
         _entry_registers(function, isa, address),
+        frozenset(
+            position
+            for position, (_, located) in enumerate(parameters_of(function), 1)
+            if not (located and located.has(At.LOCATION))
+        ),
         is_by_gcc(function),
         (function.unit.text(At.PRODUCER) or "").startswith("GNU GIMPLE"),
         is_unoptimized(function),

@@ -243,3 +243,60 @@ def test_an_ignored_narrow_argument_in_a_private_register(tmp_path):
     program = build_text(tmp_path, text, "-O2", "-DLINKAGE=static __attribute__((noclone))", isa="i386")
     fix = fix_object(tmp_path, "int __wrap_pick(short narrow) { return narrow; }", isa="i386")
     assert output_of(fixed(program, fix), isa="i386") == "3\n"
+
+
+@pytest.mark.parametrize(("isa", "debug"), [("x86_64", "-g0"), ("i386", "-g")])
+def test_an_ignored_argument_of_a_function_that_calls_through_a_pointer(isa, debug, tmp_path):
+    text = IGNORING.replace("used * source", "hook(0) + used * 0.5")
+    text = text.replace("short narrow, int used", "int used, short narrow")
+    text = text.replace("LINKAGE", "int same(int n) { return n; } int (*volatile hook)(int) = same;")
+    fix = fix_object(tmp_path, "int __wrap_pick(int used, short narrow) { return used + narrow; }", isa=isa)
+    with pytest.raises(markpatch.RefusedError, match="ignores argument 2"):
+        fixed(build_text(tmp_path, text, "-O2", debug, isa=isa, cc="clang"), fix)
+
+
+@pytest.mark.parametrize("isa", SOME_ISAS)
+def test_a_floating_point_result_that_callers_have_built_in(isa, tmp_path):
+    text = CONSTANT.replace("int store", "double store").replace("%d", "%g")
+    fix = fix_object(tmp_path, "double __wrap_store(int x) { return x; }", isa=isa)
+    with pytest.raises(markpatch.RefusedError, match="its result is not taken in main"):
+        fixed(build_text(tmp_path, text, "-O2", "-DRESULT=0.5", isa=isa, cc="clang"), fix)
+    program = build_text(tmp_path, text, "-O2", "-DRESULT=0.5 * x", isa=isa, cc="clang")
+    assert output_of(fixed(program, fix), isa=isa) == "13\n"
+
+
+@pytest.mark.parametrize("result", ["_Bool", "short"])
+def test_a_narrow_constant_result(result, tmp_path):
+    program = build_text(tmp_path, CONSTANT.replace("int store", f"{result} store"), "-O2", "-DRESULT=1", cc="clang")
+    with pytest.raises(markpatch.RefusedError, match="always returns one constant"):
+        fixed(program, fix_object(tmp_path, f"{result} __wrap_store(int x) {{ return x < 3; }}"))
+
+
+LARGE = "typedef struct { long first, rest[4]; } large;"
+RETURNING_LARGE = r"""
+#include <stdio.h>
+volatile int source = 3;
+LINKAGE __attribute__((noinline)) large make(int n) { return (large){n * source, {1}}; }
+__attribute__((noinline)) long top(void) { return make(source).first; }
+int main(void) { return printf("%ld\n", top()) < 0; }
+"""
+
+
+@pytest.mark.parametrize("debug", ["-g", "-g0"])
+def test_the_address_for_a_result_that_clang_has_moved(debug, tmp_path):
+    def program(linkage):
+        return build_text(tmp_path, LARGE + RETURNING_LARGE, "-O3", debug, linkage, isa="aarch64", cc="clang")
+
+    wrapping = "large __real_make(int); large __wrap_make(int n) { return __real_make(n + 1); }"
+    for text in wrapping, "large make(int); long __wrap_top(void) { return make(4).first; }":
+        fix = fix_object(tmp_path, LARGE + text, isa="aarch64")
+        with pytest.raises(markpatch.RefusedError, match="moved the address for its result"):
+            fixed(program("-DLINKAGE=static"), fix)
+        assert output_of(fixed(program("-DLINKAGE="), fix), isa="aarch64") == "12\n"
+
+
+def test_a_dropped_result_whose_register_serves_for_something_else(tmp_path):
+    text = CONSTANT.replace("__attribute__", "static __attribute__")
+    program = build_text(tmp_path, text, "-O2", "-DRESULT=7", isa="thumb", cc="clang")
+    with pytest.raises(markpatch.RefusedError, match="may have dropped its result"):
+        fixed(program, fix_object(tmp_path, REJECTING, isa="thumb"))
