@@ -15,6 +15,7 @@ from markpatch.arch import ISAS
 from markpatch.arch.neutral import SP, Expr, Instruction, Load, Op, Transfer
 from markpatch.classes import NamedTuple
 from markpatch.elf.symbols import STT_OBJECT, Symbol
+from markpatch.model import Import
 
 # The data-flow analysis follows offsets from the stack pointer. So each argument is given one, this far from the next.
 _ARGUMENT_SPACING = 1 << 40
@@ -82,6 +83,27 @@ class FileAccesses:
         position = bisect.bisect(self._variables, address, key=lambda symbol: symbol.value) - 1
         nearest = self._variables[position] if position >= 0 else None
         return nearest if nearest and address < nearest.value + nearest.size else None
+
+    def possible_users(self, span: MemorySpan) -> set[Function | None]:
+        """Return at least the functions of a linked file that form a variable's address, by a quick scan."""
+        analysis, variable = self.analysis, self.variable_at(span.start)
+        elf, program = analysis.elf, analysis.program
+        pointers = {span.start, span.start + span.size - 1, variable.value if variable else span.start}
+        addresses = set(pointers)
+        if got := elf.section_named(".got"):
+            wanted = {*pointers, Import(variable.name)} if variable else pointers
+            slots = range(got.address, got.address + got.size - elf.pointer_size + 1, elf.pointer_size)
+            addresses.update(slot for slot in slots if elf.pointer(slot) in wanted)
+        origins = [] if elf.is_position_independent else [0]
+        origins += [analysis.got] if analysis.got and elf.architecture.has_got_offsets else []
+        sets = [isa.name for isa in elf.architecture.instruction_sets]
+        places = (
+            at
+            for block in program.blocks
+            for isa in sets
+            for at in program.index.mentions(isa, block, addresses, origins)
+        )
+        return set(map(program.function_containing, places))
 
     @functools.cached_property
     def _variables(self) -> list[Symbol]:

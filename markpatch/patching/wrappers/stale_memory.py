@@ -13,16 +13,20 @@ from markpatch.analysis.held_values import BUILT_IN, SPILLED, HeldValue
 from markpatch.analysis.memory_accesses import Accesses, Base, FileAccesses, MemorySpan
 from markpatch.analysis.opaque_calls import OpaqueCalls
 from markpatch.analysis.plain_imports import arguments_of
+from markpatch.analysis.program import Function
 from markpatch.arch import ISAS
 from markpatch.arch.neutral import Instruction, Transfer
 from markpatch.arch.scratch import Registers
 from markpatch.classes import NamedTuple
+from markpatch.elf.objects import ObjectFile
 from markpatch.names import printable
 from markpatch.patching.fixes.reading import Fixes
 from markpatch.patching.wrappers.memory_uses import MemoryUse, WrapperMemory
 from markpatch.patching.wrappers.pairs import WrapperPair
 
 _DEEPEST = 8  # of calls within calls, both upwards and downwards
+_FEW_CALLS = 4  # With more, a scan of the whole file picks the callers that may use a variable.
+_SOURCE_FILE_REACH = 32 << 10  # bytes of code
 _LARGEST_OBJECT = 1 << 16  # bytes past a pointer that a callee may reach through it
 
 
@@ -41,6 +45,7 @@ class StaleMemory:
     ) -> None:
         self._pair, self._opaque, self._informed_calls = pair, opaque, functools.cache(informed_calls)
         self._accesses = FileAccesses(pair.analysis)
+        self._possible_users = functools.cache(self._accesses.possible_users)
         self._function_touches = functools.cache(self._search_function)
 
     def find(self, fixes: Fixes, defines: Mapping[str, str | int]) -> dict[StaleUse, list[DirectCall]]:
@@ -61,17 +66,45 @@ class StaleMemory:
         for callee, location in waiting:  # The list grows as it is walked.
             if self._function_touches(callee, location, use.is_store, 0):
                 continue
-            for call in self._informed_calls(callee):
-                if call.caller is None:
-                    continue
-                accesses = self._accesses.of(call.caller).at.get(call.instruction.address)
-                for own in _in_callers_terms(location, accesses) if accesses else ():
-                    if self._is_missed(call, own, use):
+            calls = self._calls_to_read(callee)
+            for call in calls:
+                assert call.caller
+                may_use = len(calls) <= _FEW_CALLS or self._may_use(call.caller, location)
+                for own in self._in_callers_terms(location, call) if may_use else [location]:
+                    if may_use and self._is_missed(call, own, use):
                         yield call
                     outer = CodeEntry(call.caller.isa, call.caller.entry), own
                     if own.base is not Base.FRAME and outer not in reached and reached[callee, location] < _DEEPEST:
                         reached[outer] = reached[callee, location] + 1
                         waiting.append(outer)
+
+    def _calls_to_read(self, callee: CodeEntry) -> list[DirectCall]:
+        """Return the informed calls. Where source files are not known, those near the callee stand for its own."""
+        calls = [call for call in self._informed_calls(callee) if call.caller]
+        if self._pair.original_prototype is not None:
+            return calls
+        return [
+            call
+            for call in calls
+            if abs(call.instruction.address - callee.address) < _SOURCE_FILE_REACH
+            or (call.caller and call.caller.name == "main")  # gcc gives that a section of its own.
+        ]
+
+    def _may_use(self, function: Function, location: MemorySpan) -> bool:
+        """Return whether a function is worth a full analysis for some memory."""
+        if location.base is not Base.FILE or isinstance(self._pair.elf, ObjectFile):
+            return True
+        return function in self._possible_users(location)
+
+    def _in_callers_terms(self, location: MemorySpan, call: DirectCall) -> list[MemorySpan]:
+        """Return where a caller has some memory, which its callee knows by an address or by an argument."""
+        assert call.caller
+        if (own := self._accesses.of(call.caller).at.get(call.instruction.address)) is None:
+            return []
+        if not isinstance(location.base, int):
+            return [location]
+        pointers = own.arguments[location.base] if location.base < len(own.arguments) else []
+        return [MemorySpan(pointer.base, pointer.start + location.start, location.size) for pointer in pointers]
 
     def _is_missed(self, call: DirectCall, location: MemorySpan, use: MemoryUse) -> bool:
         """Return whether one caller's code may count on a call not using some memory, which is in the caller's terms.
@@ -164,11 +197,3 @@ class StaleMemory:
         from markpatch.patching.signatures.statics import is_volatile
 
         return is_volatile(self._pair.elf, symbol.name)
-
-
-def _in_callers_terms(location: MemorySpan, call: Accesses) -> list[MemorySpan]:
-    """Return where a caller has some memory, which its callee knows by an address or by an argument."""
-    if not isinstance(location.base, int):
-        return [location]
-    pointers = call.arguments[location.base] if location.base < len(call.arguments) else []
-    return [MemorySpan(pointer.base, pointer.start + location.start, location.size) for pointer in pointers]

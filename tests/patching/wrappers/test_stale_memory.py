@@ -155,3 +155,12 @@ def test_a_volatile_variable_is_never_held(cc, tmp_path):
         "extern volatile int source; int __real_step(int); int __wrap_step(int n) { source++; return __real_step(n); }"
     )
     assert output_of(fixed(build_text(tmp_path, text, "-O2", "-g", cc=cc), fix_object(tmp_path, fix))) == "10 0\n"
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_one_of_many_callers_holds_the_variable(isa, tmp_path):
+    caller, action, *expected = STALE["element"]
+    others = "".join(f"APART int other{n}(void) {{ return step({n}) * source; }}" for n in range(5))
+    text = PROGRAM.replace("BODY", "").replace("CALLER", caller) + others
+    program = build_text(tmp_path, text, "-O2", "-fno-ipa-cp", isa=isa)
+    assert check_right_or_refused(program, fix_object(tmp_path, FIX % action, isa=isa), *expected, isa)
