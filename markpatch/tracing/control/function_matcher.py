@@ -1,7 +1,9 @@
 """Matches the arguments of -f against the functions of a process's files, and gives the keys of their probes."""
 
 import functools
+import itertools
 import os
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from markpatch.elf.file import ElfFile
@@ -115,11 +117,16 @@ class FunctionChooser:
 
         Of several aliases, one is traced. A name that an earlier module has gets @MODULE.
         """
-        chosen, starts = [], set[int]()
-        for name in sorted(formats, key=lambda name: (formats[name] is None, plainness(name))):
-            if not starts.issuperset(own := [function.start for function in symbols[name]]):
-                starts.update(own)
-                chosen.append((own, name))
+        starts_of = {name: [function.start for function in symbols[name]] for name in formats}
+        counts = Counter(itertools.chain.from_iterable(starts_of.values()))
+        shared = {start for start, count in counts.items() if count > 1}
+        chosen = [(own, name) for name, own in starts_of.items() if own and shared.isdisjoint(own)]
+        aliases = [name for name, own in starts_of.items() if not shared.isdisjoint(own)]
+        starts = counts.keys() - {start for name in aliases for start in starts_of[name]}
+        for name in sorted(aliases, key=lambda name: (formats[name] is None, plainness(name))):
+            if not starts.issuperset(starts_of[name]):
+                starts.update(starts_of[name])
+                chosen.append((starts_of[name], name))
         label, owner_of = self._labels[os.path.realpath(file.path)], self._owners.setdefault
         # All later work is much quicker in order of address.
         names = (name for _, name in sorted(chosen) if "thunk to " not in name or not self._repeats(file, name, starts))
