@@ -1,5 +1,7 @@
 """A wrapper may use memory that its function does not. Callers then see that, or the wrapper is refused."""
 
+import re
+
 import pytest
 from support.fixes import fix_object, fixed, output_of
 from support.tools import ISAS, build_text
@@ -164,3 +166,17 @@ def test_one_of_many_callers_holds_the_variable(isa, tmp_path):
     text = PROGRAM.replace("BODY", "").replace("CALLER", caller) + others
     program = build_text(tmp_path, text, "-O2", "-fno-ipa-cp", isa=isa)
     assert check_right_or_refused(program, fix_object(tmp_path, FIX % action, isa=isa), *expected, isa)
+
+
+@pytest.mark.parametrize(("cc", "linker"), [("gcc", "bfd"), ("clang", "lld")])
+def test_a_caller_in_another_source_file_knows_only_after_link_time_optimization(cc, linker, tmp_path):
+    caller, action, *expected = STALE["global"]
+    other = tmp_path / "other.c"
+    other.write_text("__attribute__((noinline)) int step(int n) { return n + 3; }")
+    text = re.sub(r"APART int step.*", "int step(int);", PROGRAM).replace("CALLER", caller)
+    fix = fix_object(tmp_path, FIX % action)
+    apart = build_text(tmp_path, text, "-O2", "-g", other, cc=cc, ld=linker)
+    assert output_of(fixed(apart, fix)) == expected[0] + "\n"
+    assert check_right_or_refused(
+        build_text(tmp_path, text, "-O2", "-g", "-flto", other, cc=cc, ld=linker), fix, *expected
+    )
