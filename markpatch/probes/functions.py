@@ -7,9 +7,11 @@ probes is the frame, which is the stack pointer that the call began with. An ent
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from markpatch.analysis.go_code import GoCode, is_go
+from markpatch.analysis.outlines import Outline
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.arch import ISAS
@@ -22,7 +24,7 @@ from markpatch.probes.convention import Convention, untyped
 from markpatch.probes.fields import MOST_ARGUMENTS
 from markpatch.probes.formats import TypedFormat, read_format
 from markpatch.probes.function_names import FunctionNames
-from markpatch.probes.keys import ProbeKey
+from markpatch.probes.keys import ProbeKey, ValueRequest
 from markpatch.probes.locations import Locator
 from markpatch.probes.probe import Probe, ProbeKind, ProbePoint, Report, UnpatchableError, ValueGap
 from markpatch.probes.tail_calls import at_tail_jump
@@ -49,28 +51,57 @@ class FunctionProbes:
         self._go_code = GoCode(self._program) if is_go(self._elf) else None
         self._boundaries: dict[int, Boundaries] = {}  # by pointer; those from an outline are quick to find again
         self._latest: tuple[str | int | None, _Functions] | None = None  # A return is asked for just after its entry.
+        self._reporter = functools.cache(self._new_reporter)
         self._file_values = functools.cache(self._new_file_values)
 
     def probe(self, key: ProbeKey) -> Probe:
         """Return the entry or the return probe of a function or of a tail target. Raises UnpatchableError."""
         if key.is_import_mark:
             return Probe(key.kind, key.name, ())
+        request, functions = key.request, self._functions_at(key.place)
+        if request and (request.values or request.has_all_parameters or self._has_debug_information):
+            return self._probe_by_name(key, functions)
+        return self._probe_by_convention(key, functions)
+
+    def _probe_by_convention(self, key: ProbeKey, functions: _Functions) -> Probe:
+        """Return a probe that has only arguments or a result, in a file without debug information."""
+        kind, points = key.kind, []
+        is_entry = kind in _ENTRY_KINDS
+        for symbol, found in functions:
+            is_known = True
+            if symbol.name and "." in symbol.name:  # The compiler has made this copy, and may have changed its type.
+                is_changed = has_other_parameters if is_entry else may_lack_result
+                is_known = not is_changed(symbol.name) or kind is ProbeKind.TAIL_TARGET_RETURN
+            isa = found.function.isa
+            report_at = self._reporter(isa, is_entry, key.format, key.request, is_known)
+            for point in found.entries if is_entry else found.exits:
+                points.append(_probe_point(isa, point, report_at(point.pushed)))
+        return Probe(kind, key.name, tuple(points), (), (), False, _only_outline(functions))
+
+    def _new_reporter(
+        self, isa: IsaName, is_entry: bool, format: str | None, request: ValueRequest | None, is_known: bool
+    ) -> Callable[[int | None], Report]:
+        """Return a function that gives a point's report by the calling convention, from the bytes pushed there."""
+        if format is not None:
+            values = self._typed_format(format)
+        else:
+            count = min(request.argument_count, MOST_ARGUMENTS) if is_entry and request else 1
+            values = untyped(count, self._elf.pointer_size)
+        report = self._convention.at_entry if is_entry else self._convention.at_return
+        return functools.cache(lambda pushed: report(isa, values, pushed, is_known))
+
+    def _probe_by_name(self, key: ProbeKey, functions: _Functions) -> Probe:
+        """Return a probe with named values, or with the types that debug information gives."""
         points: list[ProbePoint] = []
         notices: list[str] = []
         gaps: list[ValueGap] = []
-        request, functions = key.request, self._functions_at(key.place)
-        outline = functions[0][1].outline if len(functions) == 1 else None
+        outline = _only_outline(functions)
         for symbol, found in functions:
-            if request and (request.values or request.has_all_parameters or self._has_debug_information):
-                reported = self._by_name(key, symbol, found, notices, gaps)
-                if key.kind in _ENTRY_KINDS and [point for point, _ in reported] != found.entries:
-                    outline = None
-            else:
-                reported = self._by_convention(key, symbol, found)
-            for point, report in reported:
-                points.append(_probe_point(found.function.isa, point, report))
-        distinct_gaps = tuple(dict.fromkeys(gaps)) if gaps else ()
-        return Probe(key.kind, key.name, tuple(points), tuple(notices), distinct_gaps, False, outline)
+            reported = self._by_name(key, symbol, found, notices, gaps)
+            if key.kind in _ENTRY_KINDS and [point for point, _ in reported] != found.entries:
+                outline = None
+            points += [_probe_point(found.function.isa, point, report) for point, report in reported]
+        return Probe(key.kind, key.name, tuple(points), tuple(notices), tuple(dict.fromkeys(gaps)), False, outline)
 
     def _functions_at(self, place: str | int | None) -> _Functions:
         """Return each function of a name, or the one at an address. Raises UnpatchableError."""
@@ -100,24 +131,10 @@ class FunctionProbes:
             raise UnpatchableError(f"a function's format can take at most {MOST_ARGUMENTS} arguments")
         return values
 
-    def _by_convention(self, key: ProbeKey, symbol: FunctionSymbol, found: Boundaries) -> _Reported:
-        """Return the points of a probe that has only arguments or a result, in a file without debug information."""
-        isa, is_entry, name = found.function.isa, key.kind in _ENTRY_KINDS, symbol.name or ""
-        if key.format is not None:
-            values = self._typed_format(key.format)
-        else:
-            count = min(key.request.argument_count, MOST_ARGUMENTS) if is_entry and key.request else 1
-            values = untyped(count, self._elf.pointer_size)
-        if is_entry:
-            are_known = "." not in name or not has_other_parameters(name)
-            return [(point, self._convention.at_entry(isa, values, point.pushed, are_known)) for point in found.entries]
-        is_known = "." not in name or not may_lack_result(name) or key.kind.is_tail_target
-        return [(point, self._convention.at_return(isa, values, point.pushed, is_known)) for point in found.exits]
-
     def _by_name(
         self, key: ProbeKey, symbol: FunctionSymbol, found: Boundaries, notices: list[str], gaps: list[ValueGap]
     ) -> _Reported:
-        """Return the points of any other probe. Unreadable debug information gives a notice, and is not used."""
+        """Return the points with their reports. Unreadable debug information gives a notice, and is not used."""
         from markpatch.dwarf.debug_info import unread_notice
         from markpatch.dwarf.libdw import DebugInfoError
 
@@ -198,6 +215,11 @@ class FunctionProbes:
 
 
 _read_format = functools.lru_cache(maxsize=1024)(read_format)
+
+
+def _only_outline(functions: _Functions) -> Outline | None:
+    """Return the outline of a probe's function, unless it has several or the points are not the outline's."""
+    return functions[0][1].outline if len(functions) == 1 else None
 
 
 def _probe_point(isa: IsaName, point: BoundaryPoint, report: Report) -> ProbePoint:
