@@ -14,11 +14,16 @@ from markpatch.elf.objects import ObjectFile
 from markpatch.model import IsaName
 from markpatch.regexes import regex
 
-_NAMES = regex(
-    r"""abort | _?exit | _Exit | quick_exit | (pthread|thrd)_exit | v?errx? | _?(sig)?longjmp | __longjmp_chk
-    | __assert(_perror)?_fail | __(stack_chk|chk|fortify)_fail(_local)? | _Unwind_Resume
-    | __cxa_(throw | rethrow | end_cleanup | bad_cast | bad_typeid | call_unexpected | throw_bad_array_new_length)
-    | _ZSt9terminatev | _ZSt\d+__throw_\w+ | _ZSt21__glibcxx_assert_fail\w+
+_PLAIN_NAMES = """
+    abort exit _exit _Exit quick_exit pthread_exit thrd_exit err errx verr verrx longjmp _longjmp siglongjmp _siglongjmp
+    __longjmp_chk __assert_fail __assert_perror_fail __stack_chk_fail __stack_chk_fail_local __chk_fail __chk_fail_local
+    __fortify_fail __fortify_fail_local _Unwind_Resume __cxa_throw __cxa_rethrow __cxa_end_cleanup __cxa_bad_cast
+    __cxa_bad_typeid __cxa_call_unexpected __cxa_throw_bad_array_new_length
+"""
+_NAMES = frozenset(_PLAIN_NAMES.split())
+_FAMILY_PREFIXES = "_ZSt", "__asan", "__msan", "__ubsan"  # Few files have these, and so need the pattern compiled.
+_FAMILIES = regex(
+    r"""_ZSt9terminatev | _ZSt\d+__throw_\w+ | _ZSt21__glibcxx_assert_fail\w+
     | __asan_report_(exp_)?(load|store)(\d+|_n) | __msan_warning\w*_noreturn
     | __ubsan_handle_(\w+_abort | builtin_unreachable | missing_return)""",
     re.VERBOSE,
@@ -26,11 +31,12 @@ _NAMES = regex(
 # Only as a module's imports: a program's own function of such a name may return.
 _KERNEL_NAMES = ("panic", "fortify_panic", "do_exit", "kthread_exit", "__module_put_and_kthread_exit")
 _DEEPEST = 4  # of calls within calls
+_LONGEST_STUB = 64  # bytes
 
 
 def is_known_not_to_return(name: str) -> bool:
     """Return whether a function of the standard libraries, by its name, never returns."""
-    return bool(_NAMES.fullmatch(name))
+    return name in _NAMES or (name.startswith(_FAMILY_PREFIXES) and bool(_FAMILIES.fullmatch(name)))
 
 
 class NoReturnAnalysis:
@@ -49,7 +55,7 @@ class NoReturnAnalysis:
         elf = self._program.elf
         if not elf.is_code(target):
             name, is_module = elf.import_at(target) or "", isinstance(elf, ObjectFile) and elf.is_kernel_module
-            return bool(_NAMES.fullmatch(name)) or (is_module and name in _KERNEL_NAMES)
+            return is_known_not_to_return(name) or (is_module and name in _KERNEL_NAMES)
         if target not in self._verdicts:
             self._verdicts[target] = False  # for a function that calls itself
             isa = ISAS[call.isa].other_mode if call.traits & Trait.CHANGES_MODE else call.isa
@@ -58,9 +64,16 @@ class NoReturnAnalysis:
 
     def function_never_returns(self, isa: IsaName, address: int, depth: int = 0) -> bool:
         """Return whether the function at an address never returns."""
+        elf = self._program.elf
+        if elf.is_in_plt(address) and (name := import_behind(self._analysis, isa, address)):
+            return is_known_not_to_return(name)
         function = self._program.function_containing(address, isa)
         name = function.name if function and function.entry == address else None
-        if _NAMES.fullmatch(name or import_behind(self._analysis, isa, address) or ""):
+        # Without sections, a long function may be the whole PLT.
+        is_long = function and function.entry == address and function.part_at(address)[1] > address + _LONGEST_STUB
+        if not name and not (is_long and elf.sections):
+            name = import_behind(self._analysis, isa, address)
+        if is_known_not_to_return(name or ""):
             return True
         if function is None or function.entry != address or not self._program.can_sweep(isa):
             return False

@@ -3,7 +3,6 @@
 Calling the C library is not enough. Its headers declare most functions as leaves, which cannot reach a file's statics.
 """
 
-import re
 from collections.abc import Iterator
 
 from markpatch.analysis.calls import retpoline_register
@@ -17,15 +16,22 @@ from markpatch.regexes import regex
 
 _MOST_CALLEES = 100  # that are followed from one function
 # The common functions of the C library that are no leaves: they may call back, or be cancelled.
-_CALLING_BACK = regex(
-    r"""(__|_IO_|__isoc\d\d_)?
-    ( v?[fd]?printf | v?f?scanf | f?put[cs] | putchar | f?get[cs] | getchar | getline | getdelim | perror | v?syslog
-    | f(open | close | read | write | flush | seek | sync) | open(at)? | close | p?(read | write)v? | accept4? | connect
-    | (send | recv)(to | from | msg)? | p?poll | p?select | epoll_p?wait | (u | nano)?sleep | pause | wait(pid)?
-    | system | qsort | dl(open | close) | pthread_(create | join | once | cond_(timed)?wait | mutex_(un)?lock)
-    )(64)?(_chk)?""",
-    re.VERBOSE,
-)
+_CALLING_BACK_NAMES = """
+    printf fprintf dprintf vprintf vfprintf vdprintf scanf fscanf vscanf vfscanf putc puts fputc fputs putchar getc gets
+    fgetc fgets getchar getline getdelim perror syslog vsyslog fopen fclose fread fwrite fflush fseek fsync open openat
+    close read readv pread preadv write writev pwrite pwritev accept accept4 connect send sendto sendmsg recv
+    recvfrom recvmsg poll ppoll select pselect epoll_wait epoll_pwait sleep usleep nanosleep pause wait waitpid
+    system qsort dlopen dlclose pthread_create pthread_join pthread_once pthread_cond_wait pthread_cond_timedwait
+    pthread_mutex_lock pthread_mutex_unlock
+"""
+_CALLING_BACK = frozenset(_CALLING_BACK_NAMES.split())
+_VARIANT = regex(r"(?:__isoc\d\d_|__|_IO_)?(.*?)(?:64)?(?:_chk)?")
+
+
+def _may_call_back(name: str) -> bool:
+    """Return whether a name is that of one of those functions, or of a variant such as __pread64_chk."""
+    variant = _VARIANT.fullmatch(name)
+    return variant is not None and variant[1] in _CALLING_BACK
 
 
 class OpaqueCalls:
@@ -75,11 +81,11 @@ class OpaqueCalls:
 
     def _is_opaque_itself(self, branch: Instruction) -> bool:
         if name := self._clobbers.import_of(branch):
-            return bool(_CALLING_BACK.fullmatch(name)) or self._is_from_another_library(name)
+            return _may_call_back(name) or self._is_from_another_library(name)
         if not isinstance(branch.target, int) or retpoline_register(self._clobbers.program, branch):
             return self._clobbers.leads_outside(branch)
         symbol = self._elf.symbols.function_at(branch.target) if not self._elf.dynamic else None
-        return bool(symbol and _CALLING_BACK.fullmatch(symbol.name or ""))  # A static file has its own C library.
+        return bool(symbol and _may_call_back(symbol.name or ""))  # A static file has its own C library.
 
     def _is_from_another_library(self, name: str) -> bool:
         """Return whether an import is known not to be the C library's, as all of those have versions."""

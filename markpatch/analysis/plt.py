@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import Values, constant
 from markpatch.arch import ISAS
-from markpatch.arch.neutral import Trait, Transfer
+from markpatch.arch.neutral import Load, Trait, Transfer
 from markpatch.model import IsaName
 
 _LONGEST_STUB = 6  # instructions
@@ -13,6 +13,25 @@ _LONGEST_STUB = 6  # instructions
 
 def import_behind(analysis: ProgramAnalysis, isa: IsaName, address: int) -> str | None:
     """Return the name of the imported function that the PLT entry at an address leads to, if any."""
+    known = analysis.imports_behind
+    if (isa, address) not in known:
+        known[isa, address] = _plain_stub(analysis, isa, address) or _follow_stub(analysis, isa, address)
+    return known[isa, address]
+
+
+def _plain_stub(analysis: ProgramAnalysis, isa: IsaName, address: int) -> str | None:
+    """Return the import if the entry starts with a jump through its slot. That needs no evaluator."""
+    elf = analysis.elf
+    jump = analysis.program.instruction(isa, address) if elf.is_in_plt(address) else None
+    if jump and jump.transfer is Transfer.JUMP and isinstance(jump.target, Load):
+        slot = jump.target.address
+        if isinstance(slot, int) and (relocation := elf.relocations.at(slot)) and relocation.symbol:
+            return elf.dynamic_symbol(relocation.symbol).name
+    return None
+
+
+def _follow_stub(analysis: ProgramAnalysis, isa: IsaName, address: int) -> str | None:
+    """Return the import whose slot an entry reads, however it forms the slot's address."""
     from markpatch.analysis.evaluation import Evaluator
 
     elf, evaluator = analysis.elf, Evaluator(analysis)

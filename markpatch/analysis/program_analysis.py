@@ -13,7 +13,7 @@ from markpatch.elf.relocations import DT_PLTGOT
 from markpatch.markers.convention import split_slot_name
 from markpatch.markers.saved_slots import EMPTY_FUNCTION
 from markpatch.markers.slots import slot_targets
-from markpatch.model import Branch, Import, Marker, Slots
+from markpatch.model import Branch, Import, IsaName, Marker, Slots
 from markpatch.regexes import regex
 
 _SMALLEST_ADDRESS = 0x100  # in a PIE, smaller numbers point into the ELF header
@@ -35,6 +35,7 @@ class ProgramAnalysis:
         # What code stores in each global variable, if it concerns a slot.
         self.variables: dict[int, set[PossibleValue]] = defaultdict(set)
         self.never_returning: dict[int, bool] = {}  # what has been found of each callee so far
+        self.imports_behind: dict[tuple[IsaName, int], str | None] = {}  # and of each possible PLT entry
         self.names: set[str] = set()  # of all markers
         for marker in markers:
             self._learn(marker)

@@ -1,5 +1,6 @@
 """Reads the dynamic section and the relocation tables that it lists."""
 
+import functools
 import operator
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ DT_VERNEEDNUM, DT_INIT_ARRAY, DT_FINI_ARRAY, DT_INIT_ARRAYSZ, DT_FINI_ARRAYSZ = 
 DT_RPATH, DT_RUNPATH, DT_AUXILIARY, DT_FILTER = 15, 29, 0x7FFFFFFD, 0x7FFFFFFF
 _DT_CREL = 0x40000026
 _DT_ANDROID_PACKED = (0x6000000F, 0x60000011)
+_FEW_LOOKUPS = 32  # So many searches of a table take about as long as indexing it.
 
 
 class Relocation(NamedTuple):
@@ -57,6 +59,7 @@ class RelocationTable:
         self._start = start
         self._pointer_size = pointer_size
         self._index: dict[int, int] | None = None
+        self._lookups = 0
         self._leading_counts: dict[int, int] = {}  # by type
 
     def __iter__(self) -> Iterator[Relocation]:
@@ -101,10 +104,25 @@ class RelocationTable:
 
     def at(self, address: int) -> Relocation | None:
         """Return the relocation of the word at an address."""
-        if self._index is None:
+        self._lookups += 1
+        if self._index is None and self._lookups > _FEW_LOOKUPS:
             self._index = dict(zip(self.column(0), range(0, len(self._data), self._layout.size), strict=True))
-        at = self._index.get(address)
+        at = self._search(address) if self._index is None else self._index.get(address)
         return None if at is None else self._entry(at)
+
+    @functools.cached_property
+    def _addresses(self) -> bytes:
+        return bytes(self.column(0))
+
+    def _search(self, address: int) -> int | None:
+        """Return the offset of the last entry for an address, without an index."""
+        size = self._pointer_size
+        if not 0 <= address < 1 << 8 * size:
+            return None
+        wanted, end = address.to_bytes(size, "little"), len(self._addresses)
+        while (at := self._addresses.rfind(wanted, 0, end)) > 0 and at % size:
+            end = at + size - 1
+        return None if at < 0 else at // size * self._layout.size
 
     def _entry(self, at: int) -> Relocation:
         address, info, *addend = self._layout.unpack_from(self._data, at)
