@@ -1,9 +1,10 @@
 """The control channel, and load and unload through it."""
 
 import contextlib
+import ctypes
 import os
-import re
 import resource
+import shutil
 import signal
 import socket
 import struct
@@ -13,8 +14,9 @@ import time
 from pathlib import Path
 
 import pytest
+from support.confined import WITHOUT_PTRACE
 from support.tools import FIXTURES, ROOT, build, build_text, capture, check, cli, lacking, need_root
-from support.tracing import eventually
+from support.tracing import eventually, program
 
 import markpatch
 from markpatch.targets.process.procfs.maps import blocked_call, status_of, threads_of
@@ -32,8 +34,8 @@ def built():
         directory = Path(name).resolve()
         directory.chmod(0o755)
         markpatch.build_runtime(directory)
-        for program in ("server", "unruly"):
-            build(directory / program, LIVE / f"{program}.c", "-pthread")
+        for each in ("server", "unruly"):
+            build(directory / each, LIVE / f"{each}.c", "-pthread")
         build(directory / "closer", LIVE / "closer.c", "-pthread", "-rdynamic")
         for library in ("count", "log"):
             build(directory / f"{library}.so", LIVE / f"{library}.c", *SHARED)
@@ -229,26 +231,36 @@ def test_descriptors_and_signals_are_the_programs(built, start):
     assert ask(process, "count") == 910 - 3
 
 
-@pytest.fixture
-def closer(start):
+def can_have_own_table(pid):
+    """Return whether a process's channel can move to a descriptor table of its own. That takes `close_range`."""
+    if status_of(pid).get("Seccomp", "0") != "0":
+        return False
+    close_range, unused_descriptor = 436, 1 << 30
+    return ctypes.CDLL(None).syscall(close_range, unused_descriptor, unused_descriptor, 0) == 0
+
+
+@pytest.fixture(params=["as it is", "under seccomp"])
+def closer(request, built, start, tmp_path):
     """A program that has closed the channel's listener, and has opened a file just as the runtime made another."""
-    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    if release < (5, 9) or status_of(os.getpid()).get("Seccomp", "0") != "0":
-        pytest.skip("here the channel cannot have a descriptor table of its own")
-    process = start("closer")
+    wrapper = []
+    if request.param == "under seccomp":
+        preload = f"LD_PRELOAD={built}/libmarkpatch.so"
+        wrapper = ["env", "-u", "LD_PRELOAD", program(tmp_path, WITHOUT_PTRACE), shutil.which("env"), preload]
+    process = start("closer", wrapper=wrapper)
     ask(process, "close")
+    eventually(lambda: list(channel._listeners(process.pid)))
     return process
 
 
-def test_a_program_that_closes_the_listener_loses_no_file_of_its_own(built, closer):
+def test_a_program_that_closes_the_listener_loses_a_file_only_if_the_table_is_shared(built, closer):
     source = '#include <stdio.h>\n__attribute__((constructor)) static void greet(void) { fputs("hello", stderr); }'
     markpatch.load(closer.pid, build_text(built, source, *SHARED, name="greeting.so"))
-    assert ask(closer, "read") == 0
+    assert ask(closer, "read") == (0 if can_have_own_table(closer.pid) else -1)
     markpatch.unload(ask(closer, "fork"), built / "greeting.so")
     assert finish(closer) == ["hello"]
 
 
-def test_a_channel_with_its_own_descriptors_does_not_keep_a_process_alive(closer):
+def test_a_channel_that_has_been_reopened_does_not_keep_a_process_alive(closer):
     assert (closer.communicate("leave\n", timeout=60), closer.returncode) == (("left\n", ""), 0)
 
 
@@ -298,5 +310,5 @@ def test_other_namespaces(built, start, namespace):
 def test_the_parser_under_sanitizers(tmp_path):
     runtime = ROOT / "c_src/runtime"
     flags = ["-DSTANDALONE", f"-I{runtime}", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
-    program = build(tmp_path / "fuzz", LIVE / "fuzz_message.c", runtime / "control_message.c", *flags)
-    assert int(check(program)) == channel.MAX_BODY + 1  # one message of each length that is allowed
+    fuzzer = build(tmp_path / "fuzz", LIVE / "fuzz_message.c", runtime / "control_message.c", *flags)
+    assert int(check(fuzzer)) == channel.MAX_BODY + 1  # one message of each length that is allowed
