@@ -138,6 +138,31 @@ class HeldValue:
                 return True
         return False
 
+    def is_wanted_after(self, call: Node, is_handed_to: Callable[[Instruction], bool]) -> bool:
+        """Return whether the value that a call leaves is loaded, or is there for a later call that is handed it."""
+        following = list(self._graph.reach(call, self._stores))
+        instructions = [self._graph.instructions[node] for node in following if node != call]
+        return any(map(self._loads, following)) or any(map(is_handed_to, instructions))
+
+    def is_always_stored(self) -> bool:
+        """Return whether every path through the function stores all of the location."""
+
+        def fills(node: Node) -> bool:
+            instruction = self._graph.instructions[node]
+            stores, wanted = self._function.at[node.address].stores, self._location
+            if instruction.condition is not None or len(stores) != len(instruction.stores):
+                return False
+            return any(
+                it.base == wanted.base and 0 <= wanted.start - it.start <= it.size - wanted.size for it in stores
+            )
+
+        def leaves(node: Node) -> bool:
+            instruction = self._graph.instructions[node]
+            is_inside = isinstance(instruction.target, int) and instruction.target in self._function.at
+            return instruction.transfer in (Transfer.JUMP, Transfer.RETURN) and not is_inside
+
+        return self._graph.why_incomplete is None and not any(map(leaves, self._function.reached_without(fills)))
+
     def is_unset_at(self, call: Node) -> bool:
         """Return whether nothing on any path to a call can have stored to the location."""
         return not any(

@@ -3,11 +3,12 @@
 import bisect
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from markpatch.analysis.clobbers import Clobbers
 from markpatch.analysis.dataflow import analyse
 from markpatch.analysis.evaluation import Effects, Evaluator
-from markpatch.analysis.graph import Graph
+from markpatch.analysis.graph import Graph, Node
 from markpatch.analysis.program import Function
 from markpatch.analysis.program_analysis import ProgramAnalysis
 from markpatch.analysis.values import Kind, PossibleValue, Value, Values, constant
@@ -20,6 +21,7 @@ from markpatch.model import Import
 # The data-flow analysis follows offsets from the stack pointer. So each argument is given one, this far from the next.
 _ARGUMENT_SPACING = 1 << 40
 _MOST_STACK_ARGUMENTS = 8
+_ERRNO_NUMBER = 100  # The address of errno is followed like that of one more argument.
 UNKNOWN_EXTENT = 255  # the size that is given to an array whose end is not known; no single access has it
 
 
@@ -28,6 +30,7 @@ class Base(enum.Enum):
 
     FILE = enum.auto()
     FRAME = enum.auto()  # the stack pointer at the function's entry
+    ERRNO = enum.auto()
 
 
 class MemorySpan(NamedTuple):
@@ -61,6 +64,11 @@ class FunctionAccesses(NamedTuple):
     def all(self, are_stores: bool) -> set[MemorySpan]:
         """Return all that the function's own instructions load, or store."""
         return {location for each in self.at.values() for location in (each.stores if are_stores else each.loads)}
+
+    def reached_without(self, stops: Callable[[Node], bool]) -> set[Node]:
+        """Return the instructions that can run before any of some others has."""
+        entries = [node for node in self.graph.entries if node in self.graph.instructions and not stops(node)]
+        return {node for entry in entries for node in (entry, *self.graph.reach(entry, stops)) if not stops(node)}
 
 
 class FileAccesses:
@@ -128,18 +136,24 @@ class _AccessRecorder(Evaluator):
     def __init__(self, file: FileAccesses, function: Function) -> None:
         super().__init__(file.analysis)
         self._file, self._entry, self._isa = file, function.entry, ISAS[function.isa]
+        self._clobbers = Clobbers(file.analysis)
+        self._after_errno_calls: set[int] = set()  # where the result of a call is the address of errno
         self.accesses: dict[int, Accesses] = {}
 
     def step(self, instruction: Instruction, state: Values) -> Effects:
         if instruction.address == self._entry:
             for number, place in enumerate(self._argument_places(self._isa.pointer_size), 1):
                 state.setdefault(place, frozenset([PossibleValue(Kind.STACK, number * _ARGUMENT_SPACING)]))
+        if instruction.address in self._after_errno_calls:
+            state[self._isa.result_register] = frozenset([PossibleValue(Kind.STACK, _ERRNO_NUMBER * _ARGUMENT_SPACING)])
         values = [value for _, value in instruction.sets] + [store.value for store in instruction.stores]
         parts = (part for part in parts_of(instruction.condition, *values) if isinstance(part, Load))
         loads = [each for load in parts for each in self._locate(self.value_of(load.address, state), load.size)]
         stores = [self._locate(self.value_of(store.address, state), store.size) for store in instruction.stores]
         arguments = self._arguments(instruction, state)
         effects = super().step(instruction, state)
+        if instruction.transfer is Transfer.CALL and self._clobbers.import_of(instruction) == "__errno_location":
+            self._after_errno_calls.add(instruction.end)
         for register in state.keys() & dict(instruction.sets):
             state[register] = self._with_own_addresses(state[register])
         formed = [each for register, _ in instruction.sets for each in self._locate(state.get(register), 1)]
@@ -182,7 +196,8 @@ class _AccessRecorder(Evaluator):
                 continue
             if kind is Kind.STACK:
                 number = round(value / _ARGUMENT_SPACING)
-                found.append(MemorySpan(number - 1 if number else Base.FRAME, value - number * _ARGUMENT_SPACING, size))
+                base: Base | int = {0: Base.FRAME, _ERRNO_NUMBER: Base.ERRNO}.get(number, number - 1)
+                found.append(MemorySpan(base, value - number * _ARGUMENT_SPACING, size))
             elif kind is Kind.INDEXED and (array := self._written_variable_at(value)):
                 found.append(MemorySpan(Base.FILE, array.value, array.size))
             elif kind is Kind.INDEXED:  # Its array is another file's, or has no symbol.

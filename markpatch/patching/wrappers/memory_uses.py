@@ -1,8 +1,9 @@
-"""Finds the target's memory that a wrapper uses: its variables, and what the arguments point to."""
+"""Finds the target's memory that a wrapper uses: its variables, errno, and what the arguments point to."""
 
 from collections.abc import Iterator, Mapping
 
 from markpatch.analysis.clobbers import Clobbers, CodeEntry
+from markpatch.analysis.graph import Node
 from markpatch.analysis.held_values import HeldValue
 from markpatch.analysis.memory_accesses import UNKNOWN_EXTENT, Base, FileAccesses, FunctionAccesses, MemorySpan
 from markpatch.analysis.opaque_calls import OpaqueCalls
@@ -28,6 +29,7 @@ class MemoryUse(NamedTuple):
 
     location: MemorySpan
     is_store: bool
+    follows_original: bool = False  # whether it is a load through an argument, made only after a call of the original
 
 
 class WrapperMemory:
@@ -60,8 +62,11 @@ class WrapperMemory:
             return
         accesses, clobbers = file.of(function), Clobbers(file.analysis)
         used: set[str] = set()
-        for location, is_store in _own_uses(accesses):
+        early_loads = self._loads_before_original(accesses, clobbers)
+        for location, is_store, _ in _own_uses(accesses):
             if isinstance(location.base, int) and (fix, entry) == self._in_fixes[0]:
+                yield MemoryUse(location, is_store, not is_store and location not in early_loads)
+            elif location.base is Base.ERRNO and is_store:
                 yield MemoryUse(location, is_store)
             elif location.base is Base.FILE and (name := _import_around(fix, location.start)):
                 used.add(name)
@@ -84,6 +89,15 @@ class WrapperMemory:
         for name in filter(None, handed):
             whole = self._in_variable(name, MemorySpan(Base.FILE, 0, UNKNOWN_EXTENT))
             yield from (MemoryUse(each, is_store) for each in whole for is_store in (False, True))
+
+    def _loads_before_original(self, function: FunctionAccesses, clobbers: Clobbers) -> set[MemorySpan]:
+        """Return what a function of a fix may load before it has called the original."""
+
+        def calls_original(node: Node) -> bool:
+            instruction = function.graph.instructions[node]
+            return instruction.condition is None and clobbers.import_of(instruction) == REAL_PREFIX + self._pair.name
+
+        return {load for node in function.reached_without(calls_original) for load in function.at[node.address].loads}
 
     def _is_only_updated(self, fix: ProgramAnalysis, function: FunctionAccesses, variable: MemorySpan) -> bool:
         """Return whether a function of a fix reads a variable just to store it again, which counts as a store."""

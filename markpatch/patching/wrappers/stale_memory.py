@@ -28,6 +28,7 @@ _DEEPEST = 8  # of calls within calls, both upwards and downwards
 _FEW_CALLS = 4  # With more, a scan of the whole file picks the callers that may use a variable.
 _SOURCE_FILE_REACH = 32 << 10  # bytes of code
 _LARGEST_OBJECT = 1 << 16  # bytes past a pointer that a callee may reach through it
+_LEAVING_ERRNO = ("__errno_location", "memchr", "memcmp", "strchr", "strcmp", "strlen", "strncmp")  # declared pure
 
 
 class StaleUse(NamedTuple):
@@ -54,10 +55,16 @@ class StaleMemory:
         uses = WrapperMemory(self._pair, self._accesses, fixes, defines).uses()
         for use in sorted(uses, key=lambda use: (not use.is_store, str(use.location.base), use.location.start)):
             subject = self._describe(use.location)
+            if use.follows_original and self._is_always_stored(use.location):
+                continue
             calls = [] if StaleUse(subject, True) in found else list(self._missing(use))
             if calls and not self._is_volatile(use.location):
                 found.setdefault(StaleUse(subject, use.is_store), []).extend(calls)
         return found
+
+    def _is_always_stored(self, location: MemorySpan) -> bool:
+        """Return whether the original fills some memory on every path, so that its old contents do not matter."""
+        return HeldValue(self._accesses.of(self._pair.function), location, lambda *_: False).is_always_stored()
 
     def _missing(self, use: MemoryUse) -> Iterator[DirectCall]:
         """Yield the calls, of the original or of what leads to it, that were compiled not to expect a use."""
@@ -118,8 +125,25 @@ class StaleMemory:
         def touches(branch: Instruction, is_store: bool) -> bool:
             return self._call_touches(branch, function.at[branch.address], location, is_store, 0)
 
+        def is_handed_to(branch: Instruction) -> bool:
+            passed = (pointer for pointers in function.at[branch.address].arguments for pointer in pointers)
+            return any(self._may_lead_to(pointer, location) for pointer in passed) and touches(branch, False)
+
+        def is_handed_again() -> bool:
+            # gcc leaves the pointer in its register for the next call, where the accesses do not follow it.
+            given = function.at[call.instruction.address].arguments
+            placed = zip(ISAS[call.instruction.isa].argument_registers, given, strict=False)
+            leading = [name for name, pointers in placed if any(self._may_lead_to(it, location) for it in pointers)]
+            left = Registers(leading) - self._pair.clobbers.written(call.callee)
+            uses = self._pair.reliance.uses_after(call, left) if left else None
+            return bool(uses and uses.inputs) and touches(call.instruction, True)
+
         value = HeldValue(function, location, touches)
         for node in function.graph.nodes_at[call.instruction.address]:
+            if use.follows_original and (value.is_wanted_after(node, is_handed_to) or is_handed_again()):
+                continue  # Any store that the original may leave standing has been made.
+            if location.base is Base.ERRNO and value.is_wanted_after(node, lambda _: False):
+                continue
             if not use.is_store and location.base is Base.FRAME and value.is_unset_at(node):
                 return True
             if call.instruction.transfer is not Transfer.CALL:
@@ -167,10 +191,12 @@ class StaleMemory:
             if self._may_lead_to(pointer, location)
         ]
         if (callee := self._opaque.own_callee(call)) is None:
+            if location.base is Base.ERRNO:
+                return self._pair.clobbers.import_of(call) not in _LEAVING_ERRNO
             taken = len(arguments_of(call.isa, self._pair.clobbers.import_of(call))) or len(own.arguments)
             return any(place < taken for place, _ in offsets)
         theirs = [MemorySpan(place, offset, location.size) for place, offset in offsets]
-        theirs += [location] if location.base is Base.FILE else []
+        theirs += [location] if location.base in (Base.FILE, Base.ERRNO) else []
         return depth < _DEEPEST and any(self._function_touches(callee, each, is_store, depth + 1) for each in theirs)
 
     def _may_lead_to(self, pointer: MemorySpan, location: MemorySpan) -> bool:
@@ -183,6 +209,8 @@ class StaleMemory:
     def _describe(self, location: MemorySpan) -> str:
         if isinstance(location.base, int):
             return f"the memory at offset {location.start} from a pointer that it is given"
+        if location.base is Base.ERRNO:
+            return "errno"
         symbol = self._accesses.variable_at(location.start)
         if symbol is None:
             return f"the variable at {self._pair.elf.public_address(location.start):#x}"

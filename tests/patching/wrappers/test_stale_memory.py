@@ -143,6 +143,49 @@ def test_memory_that_an_argument_points_to(isa, tmp_path):
     assert output_of(fixed(*checking), isa=isa) == "2\n"
 
 
+RESULTS = r"""
+#include <errno.h>
+#include <stdio.h>
+volatile int source = 3;
+__attribute__((noinline, noclone)) int fill(char *out, int n) { BODY; return n + 1; }
+__attribute__((noinline, noclone)) int caller(int n) { char out[4]; int sum; CALLER; return sum; }
+int main(void) { return printf("%d\n", caller(source)) < 0; }
+"""
+RESULTS_FIX = """
+#include <errno.h>
+int __real_fill(char *, int);
+int __wrap_fill(char *out, int n) { int result = __real_fill(out, n); %s; return result; }
+"""
+
+
+def filler_and_fix(directory, body, caller, action, isa):
+    program = build_text(directory, RESULTS.replace("BODY", body).replace("CALLER", caller), "-O2", "-g", isa=isa)
+    return program, fix_object(directory, RESULTS_FIX % action, isa=isa)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_wrapper_reads_what_the_original_has_filled_in(isa, tmp_path):
+    def patched(body, caller):
+        return fixed(*filler_and_fix(tmp_path, body, caller, "result += *out", isa))
+
+    sometimes = "if (n > 9) return 0; out[0] = '0' + n; out[1] = 0"
+    assert output_of(patched("*out = n", "sum = fill(out, n)"), isa=isa) == "7\n"
+    assert output_of(patched(sometimes, "sum = fill(out, n); sum += *out"), isa=isa) == "106\n"
+    assert output_of(patched(sometimes, "sum = fill(out, n); puts(out)"), isa=isa) == "3\n55\n"
+    with pytest.raises(markpatch.RefusedError, match="dropped a store in caller"):
+        patched(sometimes, "*out = 5; sum = fill(out, n + 9)")
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_only_the_wrapper_sets_errno(isa, tmp_path):
+    def pair(caller):
+        return filler_and_fix(tmp_path, "*out = n", caller, "errno = 30", isa)
+
+    assert check_right_or_refused(*pair("errno = 0; sum = fill(out, n); sum += errno"), "34", "write errno", isa)
+    later = pair('errno = 0; printf("%d ", fill(out, n)); sum = errno')
+    assert output_of(fixed(*later), isa=isa) == "4 30\n"
+
+
 def test_a_call_into_another_library_may_reach_any_variable(tmp_path):
     library = build_text(tmp_path, "int outside(int n) { return n; }", "-shared", "-fPIC", name="liboutside.so")
     caller, body = "seen = 5; sum = step(n) + 1", "int outside(int); n = outside(n)"
