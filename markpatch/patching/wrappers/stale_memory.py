@@ -153,6 +153,8 @@ class StaleMemory:
             may_be_built_in = holders & {BUILT_IN, SPILLED} and (is_variable or not is_read)
             if (may_be_built_in or self._is_any_kept(call, holders)) and not value.is_reloaded_after(node):
                 return True
+            if self._is_any_passed_on(call, holders) and not value.is_wanted_after(node, lambda _: False):
+                return True
             # A late store would have overwritten the wrapper's anyway, unless a loop has gone on from the old value.
             matters = not use.is_store or node in function.graph.reach(node, lambda _: False)
             if is_variable and matters and not is_read and value.may_be_stored_late(node):
@@ -166,6 +168,14 @@ class StaleMemory:
             return True
         left = (registers & pair.scratch.all) - pair.clobbers.written(call.callee)
         return bool(left and pair.reliance.uses_after(call, left).read)
+
+    def _is_any_passed_on(self, call: DirectCall, registers: Registers) -> bool:
+        """Return whether any of some registers that a call neither takes nor changes may go to a later call."""
+        pair = self._pair
+        left = (registers & pair.scratch.arguments) - pair.clobbers.written(call.callee)
+        if left:
+            left -= pair.reliance.flow.uses_from(*call.callee, left, are_arguments=True).read
+        return bool(left and pair.reliance.uses_after(call, left).passed)
 
     def _search_function(self, entry: CodeEntry, location: MemorySpan, is_store: bool, depth: int) -> bool:
         """Return whether a compiler knows that a function may store to some memory, or else load from it."""

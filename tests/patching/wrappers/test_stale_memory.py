@@ -37,6 +37,7 @@ LOOP = "for (int i = 0; i < n; i++) sum += step(i) + %s"
 STALE = {
     "held": (LOOP % "seen", "seen++", "18 3", "write 'seen'"),
     "built in": ("seen = 5; sum = step(n); sum += seen", "seen++", "12 6", "write 'seen'"),
+    "passed on": ('seen++; sum = step(n); printf("%d %d ", sum, seen)', "seen++", "6 2 6 2", "write 'seen'"),
     "tested once": ("while (!seen && sum < 50) sum += step(n)", "seen = 1", "6 1", "write 'seen'"),
     "outer caller": (LOOP.replace("step", "middle") % "seen", "seen++", "21 3", "write 'seen'"),
     "by a helper": (LOOP % "seen", "count()", "18 3", "write 'seen'"),
