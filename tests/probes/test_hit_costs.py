@@ -100,8 +100,8 @@ def test_a_patched_probe_prints_in_one_and_a_half_kibibytes(isa, cc, tmp_path, m
     ("kind", "hit", "options"),
     [
         ("a marker that prints", MARKER, {}),
-        ("a marker that calls a probe", MARKER, {"probe": "probe"}),
-        ("a patched USDT probe that calls a probe", PROBE, {"probe": "probe"}),
+        ("a marker that calls a probe function", MARKER, {"probe": "probe"}),
+        ("a patched USDT probe that calls a probe function", PROBE, {"probe": "probe"}),
     ],
 )
 def test_the_stack_of_other_hits(kind, hit, options, isa, tmp_path, monkeypatch):
