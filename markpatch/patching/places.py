@@ -100,7 +100,8 @@ def near_names(files: Sequence[ElfFile], name: str) -> str:
     import difflib
 
     start = name[:1].encode(errors="replace")
-    names = {symbol.name for elf in files for symbol in elf.symbols.starting_with(start)} - {name}
+    symbols = (symbol for elf in files for symbol in elf.symbols.starting_with(start))
+    names = {symbol.name for symbol in symbols if symbol.type != STT_FILE} - {name}
     if near := difflib.get_close_matches(name, sorted(names), 1):
         return f" (did you mean '{near[0]}'?)"
     return "" if all(elf.has_symbol_table for elf in files) else "; the file is stripped"

@@ -26,6 +26,7 @@ def refusal(path, *fixes, **options):
     [
         ("int nowhere(void); int run(void) { return nowhere(); }", "cannot link 'nowhere': .* nor does any library"),
         ("int thrise(int); int run(void) { return thrise(1); }", "did you mean 'thrice'"),
+        ("int crtstuff(void); int run(void) { return crtstuff(); }", "'crtstuff': (?!.*crtstuff\\.c)"),
         ("int run(void) { return undeclared(); }", "(?s)cannot be compiled.*implicit declaration"),
         ("int run(void) { return }", "(?s)cannot be compiled.*fix.c:1:24: error"),
         ("int thrice(int value) { return value; }", "defines 'thrice' too; name it __wrap_thrice"),
