@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from support.recordings import LONG, MadeUpRecording
-from support.tools import FIXTURES, ROOT, build
+from support.tools import FIXTURES, build
 from support.tracing import program, run_traced
 
 import markpatch
@@ -128,7 +128,7 @@ def test_ten_times_the_recording_takes_ten_times_the_python(write, tmp_path):
 
 def test_the_drain_does_not_search_or_keep_more_for_each_process(tmp_path):
     source = FIXTURES / "tracing/many_processes.c"
-    flags = "-O2", "-fno-strict-aliasing", "-no-pie", f"-I{ROOT}/c_src/drain"  # Addresses are hashed too.
+    flags = "-O2", "-fno-strict-aliasing", "-no-pie"  # Addresses are hashed too.
     path = build(tmp_path / "many_processes", source, *flags)
     longest_chain, covers_for_each = map(int, subprocess.check_output([path]).split())
     assert (longest_chain < 16, covers_for_each <= 4) == (True, True)
