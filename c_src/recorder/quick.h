@@ -37,7 +37,7 @@ static inline bool is_in_own_process(const struct trace_session *session, const 
 static inline MARKPATCH_UNCHECKED struct trace_writer *own_writer(const struct trace_session *session,
                                                                   uintptr_t thread_pointer, uintptr_t sp)
 {
-    struct trace_writer *writer = __atomic_load_n(&session->recent[trace_bucket(thread_pointer)], __ATOMIC_RELAXED);
+    struct trace_writer *writer = __atomic_load_n(&session->recent[trace_stack_bucket(sp)], __ATOMIC_RELAXED);
 
     if (UNLIKELY(!writer || writer->thread_pointer != thread_pointer ||
                  sp - writer->stack_low >= writer->stack_size || *writer->tid_word != writer->tid ||

@@ -176,7 +176,7 @@ struct trace_session {
     uint32_t number;   /* The tracing agent gives no two sessions of a process the same, and none 0. */
     uint32_t slot_bit; /* the session's bit in a marker's `traces` */
     struct trace_clock clock;
-    struct trace_writer *recent[TRACE_BUCKETS]; /* by thread pointer */
+    struct trace_writer *recent[TRACE_BUCKETS]; /* by trace_stack_bucket */
     struct system_span ring_file; /* the start of the file that has the rings; for a runtime, that is `shared` */
     struct trace_ring *rings;
     uint32_t *rings_used;
@@ -218,6 +218,13 @@ enum trace_fault { TRACE_NO_FAULT, TRACE_NOT_BUFFERS, TRACE_OTHER_VERSION, TRACE
 static inline unsigned trace_bucket(uintptr_t key)
 {
     return (uint32_t)(key ^ key >> 20) * 0x9e3779b9u >> 19;
+}
+
+/* Hashes a stack pointer to such an index, which is the same for 16 KiB. A hit looks for its writer by this, and not by
+ * its thread pointer: on some processors that is slow to read, and a hit takes a sixth longer if loads wait for it. */
+static inline unsigned trace_stack_bucket(uintptr_t sp)
+{
+    return (uint32_t)(sp >> 14) * 0x9e3779b9u >> 19;
 }
 
 /* Returns the FNV-1a hash of a name. */

@@ -285,7 +285,7 @@ struct trace_writer *markpatch_trace_find_writer(struct trace_session *session, 
     }
     if (writer->tid_word) {
         learn_stack(writer, sp);
-        __atomic_store_n(&session->recent[trace_bucket(thread_pointer)], writer, __ATOMIC_RELAXED);
+        __atomic_store_n(&session->recent[trace_stack_bucket(sp)], writer, __ATOMIC_RELAXED);
     }
     return writer;
 }

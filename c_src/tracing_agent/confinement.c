@@ -17,9 +17,11 @@ static void end_fast_path(void)
 {
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         struct trace_session *session = session_in(slot);
+        uintptr_t thread_pointer = session ? machine_thread_key(session->has_quick_key) : 0;
 
-        if (session)
-            session->recent[trace_bucket(machine_thread_key(session->has_quick_key))] = NULL;
+        for (uint32_t index = 0; session && index < session->ring_count; index++)
+            if (session->writers[index].thread_pointer == thread_pointer && session->writers[index].stack_size)
+                session->writers[index].stack_size = 0;
     }
 }
 

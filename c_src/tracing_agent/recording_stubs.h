@@ -2,7 +2,7 @@
  *
  * arch/ has the part that all of them share, as a template. markpatch/patching/probes/recording_stubs.py copies that
  * beside a module's trampolines, and appends the instructions that load the fields. A stub makes the same tests as
- * begin_quickly in recorder/quick.h, in the same order. If one fails, it changes nothing and goes to the dispatcher.
+ * begin_quickly in recorder/quick.h. If one fails, it changes nothing and goes to the dispatcher.
  *
  * With --where, a stub first stores the values on its own stack and tests them there. A hit that fails the condition
  * so needs neither a ring nor the time.

@@ -170,3 +170,14 @@ def test_each_trace_primes_a_stub_for_itself(tmp_path):
                 target.ask()
                 names = [event.marker for event in finish(trace)]
             assert (names.count("app:ev"), names.count("app:other")) == (hits, others)
+
+
+def test_no_stub_reads_a_counter_that_its_thread_has_switched_off(tmp_path):
+    """The thread's writer is found by its stack pointer, so this one has hits on both sides of a large frame."""
+    text = """#define FRAME(call) { volatile char frame[15000]; frame[0] = 1; return call + frame[0]; }
+    __attribute__((noipa)) static int deep(int n) FRAME(hit(n))
+    __attribute__((noipa)) static int deeper(int n) FRAME(deep(n))
+    static void hits(void) { for (int n = 0; n < 1000; n++) hit(n), deep(n), deeper(n); }
+    int main(void) { hits(); if (prctl(PR_SET_TSC, PR_TSC_SIGSEGV)) return 1; hits(); _exit(0); }"""
+    events, trace = run_traced("app:ev", program(tmp_path, text))
+    assert (trace.status, len(events), trace.dropped) == (0, 3000, 3000)

@@ -86,8 +86,8 @@
 
 /* Leaves the thread's writer in x3 and its ring in x4, as own_writer would, if no other hit is under way. */
 .macro find_writer otherwise
-    mrs x4, tpidr_el0
-    eor x1, x4, x4, lsr #20 /* This is trace_bucket. */
+    add x4, sp, #SITES_STACK
+    lsr x1, x4, #14 /* This is trace_stack_bucket. */
     mov w6, #0x79b9
     movk w6, #0x9e37, lsl #16
     mul w1, w1, w6
@@ -95,10 +95,10 @@
     add x1, x5, x1, lsl #3
     ldr x3, [x1, #SESSION_RECENT]
     cbz x3, \otherwise
+    mrs x6, tpidr_el0
     ldr x1, [x3, #WRITER_THREAD_POINTER]
-    cmp x1, x4
+    cmp x1, x6
     b.ne \otherwise
-    add x4, sp, #SITES_STACK
     ldr x1, [x3, #WRITER_STACK_LOW]
     ldr x6, [x3, #WRITER_STACK_SIZE]
     sub x4, x4, x1

@@ -6,28 +6,41 @@
 #define SAVED_SESSION 256
 #define HIT_WORD 264
 #define NEXT_HEAD 272
+#define ARITHMETIC_FLAGS 276
 #define SAVED_SITE 280
 #define SAVED_RDI 288
 #define SAVED_RSI 296
 #define SAVED_RDX 304
 #define SAVED_RCX 312
 #define FRAME 320 /* Then come the return address and %rax. */
-#define SAVED_FLAGS 336
+#define DISPATCHERS_FLAGS 336
 #define SITES_STACK 472
 
 #include "../recording_stubs.h"
-
-#define OVERFLOW 8 /* the bit of that flag in the flags' second byte */
 
     .cfi_sections .debug_frame
     .section .note.GNU-stack, "", %progbits
     .text
 
-/* Stores the flags where markpatch_enter expects them. The return address must be on top of the stack. */
-.macro store_flags
+/* These two are far quicker than pushf and popf. */
+.macro save_arithmetic_flags
+    lahf
+    seto %al
+    mov %eax, ARITHMETIC_FLAGS(%rsp)
+    mov SAVED_SITE(%rsp), %rax
+.endm
+
+.macro restore_arithmetic_flags
+    mov ARITHMETIC_FLAGS(%rsp), %eax
+    add $0x7f, %al
+    sahf
+.endm
+
+/* Stores all the flags where markpatch_enter expects them. The return address must be on top of the stack. */
+.macro give_flags_to_dispatcher
     pushf
     .cfi_adjust_cfa_offset 8
-    popq SAVED_FLAGS - FRAME(%rsp)
+    popq DISPATCHERS_FLAGS - FRAME(%rsp)
     .cfi_adjust_cfa_offset -8
 .endm
 
@@ -91,30 +104,30 @@
 
 /* Leaves the thread's writer in %rcx and its ring in %rdx, as own_writer would, if no other hit is under way. */
 .macro find_writer otherwise
-    rdfsbase %rax
-    mov %rax, %rdx /* This is trace_bucket. */
-    shr $20, %rdx
-    xor %eax, %edx
+    lea SITES_STACK(%rsp), %rax
+    mov %rax, %rdx /* This is trace_stack_bucket. */
+    shr $14, %rdx
     imul $0x9e3779b9 - 0x100000000, %edx, %edx
     shr $19, %edx
     mov SESSION_RECENT(%rsi, %rdx, 8), %rcx
     test %rcx, %rcx
     jz \otherwise
-    cmp WRITER_THREAD_POINTER(%rcx), %rax
-    jne \otherwise
-    lea SITES_STACK(%rsp), %rax
     sub WRITER_STACK_LOW(%rcx), %rax
     cmp WRITER_STACK_SIZE(%rcx), %rax
     jae \otherwise
     check_process \otherwise
-    mov WRITER_TID_WORD(%rcx), %rax
-    mov (%rax), %eax
-    cmp WRITER_TID(%rcx), %eax
-    jne \otherwise
     mov WRITER_RING(%rcx), %rdx
+    mov WRITER_TID(%rcx), %eax
     cmp RING_TID(%rdx), %eax
     jne \otherwise
     cmpq $0, WRITER_HIT(%rcx)
+    jne \otherwise
+    rdfsbase %rax /* This is slow, and costs least when it comes just before rdtsc. */
+    cmp WRITER_THREAD_POINTER(%rcx), %rax
+    jne \otherwise
+    mov WRITER_TID_WORD(%rcx), %rax /* Only now is that known to be mapped. */
+    mov (%rax), %eax
+    cmp WRITER_TID(%rcx), %eax
     jne \otherwise
 .endm
 
@@ -190,13 +203,13 @@
     .type \name, %function
 \name:
     .cfi_startproc
-    .if \keeps_flags
-    store_flags
-    .endif
     lea -FRAME(%rsp), %rsp
     .cfi_adjust_cfa_offset FRAME
     each_register save
     mov %rax, SAVED_SITE(%rsp)
+    .if \keeps_flags
+    save_arithmetic_flags
+    .endif
     find_plan .Lslow\@
     cmpl $LEAD_TO_RECORD, PLAN_FIRST_TEST(%rdi)
     jne .Lfetch_for_tests\@
@@ -216,12 +229,8 @@
 .Lend_hit\@:
     end_hit
 .Lreturn\@:
-    .if \keeps_flags /* popf would take a third of the hit's time. */
-    movzwl SAVED_FLAGS(%rsp), %eax
-    rol $8, %ax
-    and $OVERFLOW, %al
-    add $0x80 - OVERFLOW, %al
-    sahf
+    .if \keeps_flags
+    restore_arithmetic_flags
     .endif
     .cfi_remember_state
     leave_frame
@@ -251,12 +260,13 @@
     jz .Lslow\@
     end_hit
 .Lslow\@:
+    .if \keeps_flags
+    restore_arithmetic_flags
+    .endif
     mov SAVED_SITE(%rsp), %rax
     .cfi_remember_state
     leave_frame
-    .if !\keeps_flags /* The dispatcher still needs the direction flag. */
-    store_flags
-    .endif
+    give_flags_to_dispatcher
 \name\().to_dispatcher:
     .fill 5, 1, 0xcc
     .cfi_restore_state
