@@ -1,4 +1,4 @@
-"""Has a second thread write a flood of events to a file, while the first reads the next ones."""
+"""Has other threads format a flood of events and write it to a file, while the first reads the next ones."""
 
 import queue
 import threading

@@ -19,7 +19,7 @@ from markpatch.tracing.events.text import ERRNO_NAMES
 if TYPE_CHECKING:
     from markpatch.tracing.output.background import BackgroundWork
 
-_FLOOD = 64 << 10  # Once this many bytes of events have come together, a second thread writes them to a file.
+_FLOOD = 64 << 10  # Once this many bytes of events have come together, other threads write them to a file.
 _CHUNK = 256 << 10  # This many bytes are written at once. They are then still in the processor's cache.
 
 
@@ -60,7 +60,8 @@ class PrintingWriter(Writer):
         self._job.frames = self._frames.address if self._frames else 0
         self._event_types: EventTypes | None = None
         self._is_file = stream.seekable()  # Nothing could interrupt another thread that waited for a pipe's reader.
-        self._background: BackgroundWork | None = None
+        self._background: BackgroundWork | None = None  # formats the lines of a flood
+        self._sender: BackgroundWork | None = None  # writes those, which takes the kernel longer than that
 
     def rest(self) -> None:
         self._wait()
@@ -71,14 +72,16 @@ class PrintingWriter(Writer):
         super().close(dropped)
 
     def leave_stream(self) -> None:
-        if self._background:
+        if self._background and self._sender:
             self._background.close()
-            self._background = None
+            self._sender.close()
+            self._background = self._sender = None
 
     def _wait(self) -> None:
         """Wait until all is written. Until then the job may learn of new event types, but nothing else may change."""
-        if self._background:
+        if self._background and self._sender:
             self._background.wait()
+            self._sender.wait()
 
     def _learn(self, batch: Batch) -> None:
         """Tell the drain what it needs to know for the events of a batch."""
@@ -93,7 +96,7 @@ class PrintingWriter(Writer):
         if self._background is None and self._is_file and len(items) >= _FLOOD:
             from markpatch.tracing.output.background import BackgroundWork
 
-            self._background = BackgroundWork()
+            self._background, self._sender = BackgroundWork(), BackgroundWork()
         if self._background:
             self._background.add(functools.partial(self._print_now, print_some, items))
         else:
@@ -111,7 +114,11 @@ class PrintingWriter(Writer):
                 job.printable.pages[page] = address_of(_printable_page(page))
             if outcome != PRINTED and not job.written:  # One event alone takes more than there is.
                 job.capacity *= 2
-            self._send_lines(memoryview(output).cast("B")[: job.written])
+            lines = memoryview(output).cast("B")[: job.written]
+            if self._sender:
+                self._sender.add(functools.partial(self._send_lines, memoryview(bytes(lines))))
+            else:
+                self._send_lines(lines)
 
     def _send_lines(self, lines: memoryview) -> None:
         """Write lines that are in UTF-8, with escapes for the characters that the stream's encoding lacks."""
