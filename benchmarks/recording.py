@@ -12,14 +12,15 @@ from benchmarks.tools import MARKPATCH, ROOT, WORK, CannotRun, Word, apart, atte
 TITLE = "Recording an event"
 METHOD = """The loop that times a hit runs under `record` with its default buffers, in batches of 10,000 with 2 ms
 between them; a run that loses an event does not count. The figure is the mean of all the batches, so it includes the
-first hit, and the pages of the ring that are new. It is the median of five runs, taken by turns with the peer's. The
-string has 43 bytes. bpftrace only adds up an argument, with the string as a key. uftrace patches the same function in
-the same file, by `-P`. The two fields are behind a pointer parameter; bpftrace adds them up at the entry alone.
-LTTng has 8 MiB of buffer, and a session daemon in namespaces with no network. The long
-recording fills its ring 19 times, and is the last of five processes that each keep a ring, so the tool has prepared
-nothing for it. The warm ring has 256 KiB, and is filled 50 times."""
+first hit, and the pages of the ring that are new. It is the median of five runs, taken by turns with the peer's, and of
+21 for the two integers and for the plain function. The string has 43 bytes. bpftrace only adds up an argument, with the
+string as a key. uftrace patches the same function in the same file, by `-P`. The two fields are behind a pointer
+parameter; bpftrace adds them up at the entry alone. LTTng has 8 MiB of buffer, and a session daemon in namespaces with
+no network. The long recording fills its ring 19 times, and is the last of five processes that each keep a ring, so the
+tool has prepared nothing for it. The warm ring has 256 KiB, and is filled 50 times."""
 
 _ROUNDS, _PAUSE, _TURNS = 10_000, 2_000, 5
+_TURNS_FOR_A_STUB = 21  # Such a run has only some 10 ms of hits, and so falls wholly inside or outside a slow spell.
 _RECORDING = WORK / "events.rec"
 
 
@@ -61,8 +62,8 @@ def _lttng(program: Path) -> float:
     return field(output, "mean")
 
 
-def _by_turns(*measures: Callable[[], float]) -> list[Figure]:
-    turns = [[attempt(measure) for measure in measures] for _ in range(_TURNS)]
+def _by_turns(*measures: Callable[[], float], count: int = _TURNS) -> list[Figure]:
+    turns = [[attempt(measure) for measure in measures] for _ in range(count)]
     figures: list[Figure] = []
     for column in zip(*turns, strict=True):
         found = [result for result in column if not isinstance(result, CannotRun)]
@@ -78,12 +79,14 @@ def _long_recording(program: Path, batches: int) -> float:
 
 def rows() -> Iterator[Row]:
     probe, text = loop("hit_sdt", "-DSITE_SDT"), loop("hit_sdt_text", "-DSITE_SDT_TEXT")
-    ours, theirs = _by_turns(_ours(probe, "-e", "bench:step"), lambda: bpftrace.__wrapped__(1, "mean"))
+    ours, theirs = _by_turns(
+        _ours(probe, "-e", "bench:step"), lambda: bpftrace.__wrapped__(1, "mean"), count=_TURNS_FOR_A_STUB
+    )
     yield Row("recording a USDT event of two integers", ours, "ns", "bpftrace", theirs, faster(40))
     ours, theirs = _by_turns(_ours(text, "-e", "bench:step=%s %ld"), lambda: bpftrace.__wrapped__(1, "mean", True))
     yield Row("the same with a string", ours, "ns", "bpftrace", theirs, faster(2))
     function = loop("hit_function", "-DSITE_FUNCTION")
-    ours, theirs = _by_turns(_ours(function, "-f", "step"), lambda: _uftrace(function))
+    ours, theirs = _by_turns(_ours(function, "-f", "step"), lambda: _uftrace(function), count=_TURNS_FOR_A_STUB)
     yield Row("recording a function's entry and return", ours, "ns", "uftrace", theirs, faster(4))
     fields, shown = loop("hit_fields", "-DSITE_FIELDS", "-g"), ("--show", "request->id", "--show", "request->size")
     ours, theirs = _by_turns(_ours(fields, "-f", "step", *shown), lambda: _uprobe_with_fields(fields))

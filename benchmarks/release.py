@@ -15,10 +15,11 @@ from benchmarks.versions import RELEASE, command_of, release_directory
 
 TITLE = "Against the last release"
 METHOD = f"""Release {RELEASE} is taken from the git history. It and this checkout run the same command by turns, once
-to compile their C and then five times, and the figure is the median. A hit is timed as for `recording`. The other
-figures are wall times of whole commands. Each version reads its own recording of a million calls of one function."""
+to compile their C and then five times, and the figure is the median. A hit is timed as for `recording`, and 15 times.
+The other figures are wall times of whole commands. Each version reads its own recording of a million calls of one
+function."""
 
-_TURNS = 5
+_TURNS, _TURNS_FOR_A_HIT = 5, 15
 _HIT_ROUNDS, _PAUSE = 10_000, 2_000
 _OUTPUT = WORK / "release.out"
 
@@ -69,8 +70,9 @@ def _replay(program: Path, *words: Word) -> Measure:
 
 
 def _compared(name: str, unit: str, measure: Measure, target: Target | None = None) -> Row:
+    count = _TURNS_FOR_A_HIT if unit == "ns" else _TURNS
     try:
-        turns = [(measure(ROOT), measure(release_directory())) for _ in range(1 + _TURNS)]
+        turns = [(measure(ROOT), measure(release_directory())) for _ in range(1 + count)]
     except CannotRun as reason:
         return Row(name, reason, unit)
     ours, theirs = (statistics.median(figures) for figures in zip(*turns[1:], strict=True))
