@@ -153,4 +153,33 @@ static inline bool cover_span(struct covers *covers, const struct row *row, cons
     return true;
 }
 
+/* Returns whether no other span of a row's name is open in a span's thread, nor can come to overlap it. */
+static inline bool is_alone_of_its_name(const struct covers *covers, const struct row *row, struct begun *begun)
+{
+    struct begun *open = begun->older;
+
+    if (begun->newer || covers->pairing->state.is_out_of_order)
+        return false;
+    for (unsigned seen = 0; open && seen < SPANS_SEEN_FOR_STRETCH; seen++, open = open->older)
+        if (covers->span_names[entry_of(first_event(open))] == row->name)
+            return false;
+    return !open;
+}
+
+/* Adds a span that is ending to its row's self time and total. Returns false if there is no memory.
+ *
+ * A span that overlaps no other of its row needs no cover there. With thousands of keys, each would miss the cache. */
+static inline bool add_times(struct covers *covers, struct row *row, const struct open_span *span, uint64_t duration)
+{
+    uint64_t self = 0;
+
+    if (!cover_span(covers, NULL, span, duration, &self))
+        return false;
+    row->self += self;
+    if (self < duration || !is_alone_of_its_name(covers, row, span->start.begun))
+        return cover_span(covers, row, span, duration, &row->total);
+    row->total += duration;
+    return true;
+}
+
 #endif

@@ -240,9 +240,7 @@ static int count_last_event(struct tally *tally, const struct event *event)
     if ((outcome = find_place(tally, first_event(span->start.begun), event, &place)) != TALLIED)
         return outcome;
     duration = span_duration(span, event->time_ns);
-    if (add_duration(place.row, duration) != TALLIED ||
-        !cover_span(&tally->covers, place.row, span, duration, &place.row->total) ||
-        !cover_span(&tally->covers, NULL, span, duration, &place.row->self))
+    if (add_duration(place.row, duration) != TALLIED || !add_times(&tally->covers, place.row, span, duration))
         return TALLY_NO_MEMORY;
     add_to_sum(tally, place, first_event(span->start.begun), event);
     release_span(tally->pairing, span);
