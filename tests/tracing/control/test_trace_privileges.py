@@ -110,6 +110,7 @@ SCRIBBLER = """int main(void) {
     char line[512], *shared = 0;
     for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);)
         if (strstr(line, "markpatch-trace")) sscanf(line, "%%p", &shared);
+    shared = mremap(shared, 0, 6 << 20, MREMAP_MAYMOVE); /* This copy stays if the tool detaches meanwhile. */
     hit(1), usleep(100000);
     %s;
     usleep(100000), hit(2);
