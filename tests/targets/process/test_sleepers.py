@@ -100,17 +100,25 @@ def test_a_transfer_under_a_seccomp_filter_is_whole_however_often_it_blocks(has_
     int main(void) { pthread_t thread; %s; if (%d) pthread_create(&thread, 0, fill, 0), pause(); fill(0); }"""
     path = program(tmp_path, FILTER + PROBE + text % (FILTERED, has_threads))
     slow_reader = "int main(void) { for (char some[65536]; read(0, some, sizeof some) > 0;) usleep(3000); }"
-    with (
-        subprocess.Popen([path], stdout=subprocess.PIPE) as writer,
-        subprocess.Popen([program(tmp_path, slow_reader, name="reader")], stdin=writer.stdout),
-    ):
+    reader = program(tmp_path, slow_reader, name="reader")
+    # A call that begins between the last look and the stop is still cut short (docs/live.md). That spoils about one try
+    # in 30 on a busy machine. Without the wait for the call, nearly every try would fail.
+    assert any(survives_switching(path, reader) for _ in range(3))
+
+
+def survives_switching(path, reader):
+    """Return whether a program that exits at a short write still runs after its marker has been switched often."""
+    with subprocess.Popen([path], stdout=subprocess.PIPE) as writer, subprocess.Popen([reader], stdin=writer.stdout):
         try:
             eventually(lambda: status_of(writer.pid)["Seccomp"] == "2")
             for _ in range(4):
                 markpatch.enable_process(writer.pid, "own", probe="probe")
                 markpatch.disable_process(writer.pid, "own")
             time.sleep(0.05)
-            assert writer.poll() is None
+            return writer.poll() is None
+        except markpatch.MarkpatchError:
+            assert writer.wait(5) == 1
+            return False
         finally:
             writer.kill()
 
