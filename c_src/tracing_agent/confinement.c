@@ -17,11 +17,14 @@ static void end_fast_path(void)
 {
     for (unsigned slot = 0; slot < TRACE_MAX_SESSIONS; slot++) {
         struct trace_session *session = session_in(slot);
-        uintptr_t thread_pointer = session ? machine_thread_key(session->has_quick_key) : 0;
+        uintptr_t thread_pointer;
 
-        for (uint32_t index = 0; session && index < session->ring_count; index++)
-            if (session->writers[index].thread_pointer == thread_pointer && session->writers[index].stack_size)
-                session->writers[index].stack_size = 0;
+        if (!session)
+            continue;
+        thread_pointer = machine_thread_key(session->has_quick_key);
+        for (struct trace_writer *writer = session->writers; writer < writers_end(session); writer++)
+            if (writer->thread_pointer == thread_pointer && writer->stack_size)
+                writer->stack_size = 0;
     }
 }
 

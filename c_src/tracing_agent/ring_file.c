@@ -4,6 +4,7 @@
  * of this process's threads are replaced at the same addresses, and the rest are unmapped. The process makes the
  * new file itself, and the tool opens it through /proc. markpatch/tracing/buffers/ring_files.py is its side.
  */
+#include "../recorder/quick.h"
 #include "tracing_agent.h"
 
 enum { CLOSE_ON_EXEC_AND_SEALABLE = 3, SHARED_LOCK = 1, MOVE_TO_ADDRESS = 3, SHARED_ANONYMOUS_FIXED = 0x31 };
@@ -35,10 +36,10 @@ static struct trace_ring_file *new_file(struct trace_session *session)
     return file;
 }
 
-/* Returns whether a writer was claimed by this process, and not inherited through a fork. */
+/* Returns whether a writer is in use, and is not one that the process has inherited through a fork. */
 static bool is_of_this_process(const struct trace_session *session, const struct trace_writer *writer)
 {
-    return writer->data && writer->serial && writer->serial == session->process->serial;
+    return writer->data && writer->serial && is_in_own_process(session, writer);
 }
 
 static bool is_of_another_thread(const struct trace_session *session, const struct trace_writer *writer, uint32_t tid)
